@@ -1,0 +1,1 @@
+"""The operators as typed, documented functions."""

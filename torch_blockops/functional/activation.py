@@ -1,0 +1,10 @@
+import torch
+from torch import Tensor
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Return `silu(gate) * up`, computed in fp32 and rounded once.
+
+    `gate` and `up` share a shape and dtype. The halves of a fused projection are read where they lie.
+    """
+    return torch.ops.blockops.swiglu.default(gate, up)

@@ -1,0 +1,95 @@
+import torch
+from torch import Tensor
+
+from torch_blockops.ops import checks
+
+
+def nvfp4_global_scale(x: Tensor) -> Tensor:
+    """Return the 0-d fp32 scale that maps the largest finite magnitude in `x` to the top of NVFP4's range."""
+    return torch.ops.blockops.nvfp4_global_scale.default(x)
+
+
+def norm_global_scale(weight: Tensor, *, weight_offset: float = 0.0) -> Tensor:
+    """Return a global scale that fits every output of an RMSNorm with this weight, without calibration.
+
+    Before rounding, no output exceeds `sqrt(K) * max|weight + weight_offset|`.
+    """
+    checks.floating("norm_global_scale", "weight", weight)
+    if weight.ndim != 1:
+        raise checks.bad_shape("norm_global_scale", "weight", weight, "[K]")
+    return nvfp4_global_scale((weight.detach().float() + weight_offset) * weight.shape[0] ** 0.5)
+
+
+def quantize_nvfp4(
+    x: Tensor, global_scale: Tensor, *, scale_layout: str = "row", scale_rule: str = "max"
+) -> tuple[Tensor, Tensor]:
+    """Return `(data, scales)`: two E2M1 codes to a uint8, and an E4M3 scale for each 16 values of a row.
+
+    Args:
+        x: `[..., K]`, with K a multiple of 16.
+        global_scale: one fp32 element on x's device. Its value must be finite and at least 2^-120.
+        scale_layout: `"row"` for `[..., K/16]`, or `"swizzled"` for the tiles that Blackwell's tensor cores read.
+        scale_rule: `"max"` maps each block's largest magnitude to the largest code.
+    """
+    return torch.ops.blockops.quantize_nvfp4.default(x, global_scale, scale_layout=scale_layout, scale_rule=scale_rule)
+
+
+def dequantize_nvfp4(
+    data: Tensor, scales: Tensor, global_scale: Tensor, *, scale_layout: str = "row", dtype: torch.dtype | None = None
+) -> Tensor:
+    """Decode the output of `quantize_nvfp4` in fp32, and round once to `dtype` (bf16 by default)."""
+    return torch.ops.blockops.dequantize_nvfp4.default(
+        data, scales, global_scale, scale_layout=scale_layout, dtype=dtype
+    )
+
+
+def rms_norm_nvfp4(
+    x: Tensor,
+    weight: Tensor | None,
+    global_scale: Tensor,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    scale_layout: str = "row",
+    scale_rule: str = "max",
+) -> tuple[Tensor, Tensor]:
+    """Return the `(data, scales)` of `rms_norm` followed by `quantize_nvfp4`, to the bit, from one kernel."""
+    return torch.ops.blockops.rms_norm_nvfp4.default(
+        x, weight, global_scale, eps, weight_offset=weight_offset, scale_layout=scale_layout, scale_rule=scale_rule
+    )
+
+
+def fused_add_rms_norm_nvfp4(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    global_scale: Tensor,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    scale_layout: str = "row",
+    scale_rule: str = "max",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the `(data, scales, h)` of `fused_add_rms_norm` followed by `quantize_nvfp4`, from one kernel.
+
+    Only `h` carries a gradient.
+    """
+    return torch.ops.blockops.fused_add_rms_norm_nvfp4.default(
+        x,
+        residual,
+        weight,
+        global_scale,
+        eps,
+        weight_offset=weight_offset,
+        scale_layout=scale_layout,
+        scale_rule=scale_rule,
+    )
+
+
+def swiglu_nvfp4(
+    gate: Tensor, up: Tensor, global_scale: Tensor, *, scale_layout: str = "row", scale_rule: str = "max"
+) -> tuple[Tensor, Tensor]:
+    """Return the `(data, scales)` of `swiglu` followed by `quantize_nvfp4`, to the bit, from one kernel."""
+    return torch.ops.blockops.swiglu_nvfp4.default(
+        gate, up, global_scale, scale_layout=scale_layout, scale_rule=scale_rule
+    )

@@ -1,0 +1,53 @@
+"""Argument checks. Each message names the op, the argument, what came and what is needed."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def bad_value(op: str, name: str, came: object, needed: str) -> ValueError:
+    return ValueError(f"blockops.{op}: {name} is {came}, but must be {needed}")
+
+
+def bad_shape(op: str, name: str, tensor: Tensor, needed: str) -> ValueError:
+    return bad_value(op, f"the shape of {name}", list(tensor.shape), needed)
+
+
+def dtype(op: str, name: str, came: torch.dtype, allowed: Collection[torch.dtype]) -> None:
+    if came not in allowed:
+        needed = " or ".join(map(str, dict.fromkeys(allowed)))
+        raise TypeError(f"blockops.{op}: {name} has dtype {came}, but must have {needed}")
+
+
+def floating(op: str, name: str, tensor: Tensor) -> None:
+    dtype(op, name, tensor.dtype, FLOAT_DTYPES)
+
+
+def has_rows(op: str, name: str, tensor: Tensor) -> None:
+    if tensor.ndim == 0:
+        raise bad_shape(op, name, tensor, "[..., K], with at least one dimension")
+
+
+def option(op: str, name: str, came: str, allowed: Sequence[str]) -> None:
+    if came not in allowed:
+        raise bad_value(op, name, repr(came), " or ".join(map(repr, allowed)))
+
+
+def same_device(op: str, name: str, tensor: Tensor, lead_name: str, lead: Tensor) -> None:
+    if tensor.device != lead.device:
+        raise bad_value(op, f"the device of {name}", tensor.device, f"{lead.device}, that of {lead_name}")
+
+
+def same_shape_and_device(op: str, name: str, tensor: Tensor, lead_name: str, lead: Tensor) -> None:
+    if tensor.shape != lead.shape:
+        raise bad_shape(op, name, tensor, f"{list(lead.shape)}, that of {lead_name}")
+    same_device(op, name, tensor, lead_name, lead)
+
+
+def writable(op: str, name: str, tensor: Tensor) -> None:
+    strides = tensor.stride()
+    if 0 in strides and tensor.numel() and any(s == 0 and n > 1 for n, s in zip(tensor.shape, strides, strict=True)):
+        raise bad_value(op, name, f"an expanded view with strides {strides}", "a tensor whose elements do not overlap")

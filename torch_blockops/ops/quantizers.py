@@ -1,0 +1,59 @@
+"""Registers `quantize_<format>` and `<producer>_<format>` for every producer and format."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from torch_blockops.ops.activation import SwiGlu
+from torch_blockops.ops.norm import AddRmsNorm, RmsNorm
+from torch_blockops.ops.nvfp4 import Nvfp4
+from torch_blockops.ops.pipeline import Encoder, KernelStage, Pipeline, Producer
+from torch_blockops.ops.registry import Backward, Call, define
+
+
+class _Unchanged(Producer):
+    name = "quantize"
+    tensor_arguments = ("Tensor x",)
+
+    def __init__(self, op: str, x: Tensor) -> None:
+        self._set_lead(op, x)
+
+    def reference(self) -> tuple[Tensor, ...]:
+        return (self.lead,)
+
+    def kernel(self, *side_outputs: Tensor) -> KernelStage:
+        return ("load",), (self.lead,), ()
+
+
+class _Quantizer(Pipeline):
+    def backward(self, outputs: Tensor | tuple[Tensor, ...]) -> Backward:
+        formula = self.producer.side_backward().formula
+        return Backward(lambda needs_grad, data, scales, *grads: formula(needs_grad, *grads), (), list(outputs[:2]))
+
+
+def _schema(producer: type[Producer], encoder: type[Encoder]) -> str:
+    positional = (*producer.tensor_arguments, *encoder.tensor_arguments, *producer.scalar_arguments)
+    arguments = ", ".join((*positional, "*", *producer.keyword_arguments, *encoder.keyword_arguments))
+    returns = ", ".join(["Tensor"] * (2 + producer.side_outputs))
+    return f"{producer.name}_{encoder.name}({arguments}) -> ({returns})"
+
+
+def _call_maker(producer: Any, encoder: Any) -> Callable[..., Call]:
+    start = len(producer.tensor_arguments)
+    stop = start + len(encoder.tensor_arguments)
+    producer_keywords = {argument.split("=")[0].split()[-1] for argument in producer.keyword_arguments}
+
+    def make_call(op: str, *args: Any, **kwargs: Any) -> Call:
+        own = {name: kwargs.pop(name) for name in producer_keywords if name in kwargs}
+        rows = producer(op, *args[:start], *args[stop:], **own)
+        return _Quantizer(rows, encoder(op, rows, *args[start:stop], **kwargs))
+
+    return make_call
+
+
+for _encoder in (Nvfp4,):
+    for _producer in (_Unchanged, RmsNorm, AddRmsNorm, SwiGlu):
+        define(
+            _schema(_producer, _encoder), _call_maker(_producer, _encoder), differentiable=_producer.side_outputs > 0
+        )

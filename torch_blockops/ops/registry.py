@@ -1,0 +1,112 @@
+"""Turns a schema and a `Call` into an operator: fake, reference, CUDA and autograd."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_blockops import backend
+
+_LIBRARY = torch.library.Library("blockops", "DEF")
+
+Outputs = Tensor | tuple[Tensor, ...] | None
+Gradients = Sequence[Tensor | None]
+
+
+class Backward(NamedTuple):
+    """`formula(needs_grad, *saved, *grad_outputs)` gives the gradients of the op's leading arguments.
+
+    An unused output's gradient is None. Autograd rounds each result to its argument's dtype.
+    """
+
+    formula: Callable[..., Gradients]
+    saved: Sequence[Tensor | None]
+    constant_outputs: Sequence[Tensor] = ()
+
+
+class Call:
+    """One call of an op. Making it checks the arguments, so every path refuses the same things before it writes."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def allocate(self) -> Outputs:
+        raise NotImplementedError
+
+    def reference(self) -> Outputs:
+        raise NotImplementedError
+
+    def launch(self) -> Outputs:
+        raise NotImplementedError
+
+    def backward(self, outputs: Any) -> Backward:
+        raise NotImplementedError
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Outputs], bind: Callable[..., Call], *args: Any) -> Outputs:
+        outputs = run(*args)
+        ctx.formula, saved, constant_outputs = bind(*args).backward(outputs)
+        ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(*constant_outputs)
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs_grad = ctx.needs_input_grad[2:]
+        used = any(grad is not None for grad in grad_outputs)
+        grads = ctx.formula(needs_grad, *ctx.saved_tensors, *grad_outputs) if used else ()
+        return (None, None, *grads, *[None] * len(needs_grad))[: 2 + len(needs_grad)]
+
+
+class _LeadsToCuda(dict[int, bool]):
+    """Whether the CUDA implementation comes right after autograd, for a dispatch key set given by its bits."""
+
+    def __missing__(self, bits: int) -> bool:
+        rest = torch._C.DispatchKeySet.from_raw_repr(bits) & torch._C._after_autograd_keyset
+        return self.setdefault(bits, rest.highestPriorityTypeId() == torch._C.DispatchKey.CUDA)
+
+
+_LEADS_TO_CUDA = _LeadsToCuda()
+
+
+def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool = True) -> None:
+    """Register an op. `make_call` takes its name and then its arguments, and repeats the schema's defaults."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.blockops, name).default
+    bind = functools.partial(make_call, name)
+
+    def cuda(*args: Any, **kwargs: Any) -> Outputs:
+        call = bind(*args, **kwargs)
+        if call.dtype is not torch.float64 and backend.runs_kernels(call.device.index):
+            return call.launch()
+        return call.reference()
+
+    def below_autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keyset & torch._C._after_autograd_keyset, *args, **kwargs)
+
+    # Written out because `register_autograd` refuses ops that mutate, and always takes a second trip through the
+    # dispatcher, which costs a small call about as much host time as its launch.
+    def autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            if op._schema.is_mutable:
+                raise RuntimeError(
+                    f"blockops.{name}: an input requires grad, but an in-place op has no gradient; "
+                    f"call {name.removesuffix('_inplace')}, or use torch.no_grad()"
+                )
+            if differentiable:
+                run = functools.partial(below_autograd, keyset, **kwargs)
+                return _Recorded.apply(run, functools.partial(bind, **kwargs), *args)
+        elif _LEADS_TO_CUDA[keyset.raw_repr()]:
+            return cuda(*args, **kwargs)
+        return below_autograd(keyset, *args, **kwargs)
+
+    _LIBRARY.impl(name, lambda *args, **kwargs: bind(*args, **kwargs).reference(), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, cuda, "CUDA")
+    _LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(op, lambda *args, **kwargs: bind(*args, **kwargs).allocate(), lib=_LIBRARY)

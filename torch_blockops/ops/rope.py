@@ -1,0 +1,245 @@
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_blockops import backend
+from torch_blockops.ops import checks
+from torch_blockops.ops.registry import Backward, Call, Gradients, Outputs, define
+from torch_blockops.reference import rope as reference
+
+
+class _Rope(Call):
+    """What the two sources of angles share."""
+
+    def __init__(self, op: str, q: Tensor, k: Tensor, positions: Tensor | None, interleaved: bool) -> None:
+        self.op, self.q, self.k, self.positions, self.interleaved = op, q, k, positions, interleaved
+        self.device, self.dtype, self.in_place = q.device, q.dtype, op.endswith("_inplace")
+        checks.floating(op, "q", q)
+        checks.dtype(op, "k", k.dtype, (self.dtype,))
+        shape, k_shape = q.shape, k.shape
+        if len(shape) not in (3, 4):
+            raise checks.bad_shape(op, "q", q, "[B, H, S, D] or [T, H, D]")
+        if len(k_shape) != len(shape) or k_shape[0] != shape[0] or k_shape[2:] != shape[2:]:
+            raise checks.bad_shape(op, "k", k, f"{list(shape)}, that of q, but for the number of heads")
+        checks.same_device(op, "k", k, "q", q)
+        self.packed, self.head_dim = len(shape) == 3, shape[-1]
+        self.batch, self.length = (1, shape[0]) if self.packed else (shape[0], shape[2])
+        if positions is not None:
+            checks.dtype(op, "positions", positions.dtype, (torch.int32, torch.int64))
+            self._check_token_shape("positions", positions, (), allow_flat=True)
+        if self.in_place:
+            checks.writable(op, "q", q)
+            checks.writable(op, "k", k)
+            if q is k and q.numel():
+                raise checks.bad_value(op, "k", "q itself", "another tensor (to rotate q alone, pass q[:, :0])")
+
+    def _check_token_shape(self, name: str, tensor: Tensor, last: tuple[int, ...], allow_flat: bool = False) -> None:
+        allowed = [(self.length, *last)]
+        if not self.packed:
+            allowed += [(self.batch, self.length, *last), (1, self.length, *last)]
+            allowed += [(self.batch * self.length,)] if allow_flat else []
+        # Ranks first: comparing sizes that need not match would add guards under torch.compile.
+        if not any(tensor.ndim == len(shape) and tensor.shape == shape for shape in allowed):
+            needed = " or ".join(dict.fromkeys(str(list(shape)) for shape in allowed))
+            raise checks.bad_shape(self.op, name, tensor, f"{needed}, for q of shape {list(self.q.shape)}")
+        checks.same_device(self.op, name, tensor, "q", self.q)
+
+    def allocate(self) -> Outputs:
+        return None if self.in_place else (torch.empty_like(self.q), torch.empty_like(self.k))
+
+    def reference(self) -> Outputs:
+        cos, sin, lost = self._reference_angles()
+        q, k = (reference.rotate(heads, cos, sin, self.interleaved, lost) for heads in (self.q, self.k))
+        if not self.in_place:
+            return q, k
+        self.q.copy_(q)
+        self.k.copy_(k)
+        return None
+
+    def launch(self) -> Outputs:
+        outputs = self.allocate()
+        backend.kernels.rope.launch((self.q, self.k), outputs, self.positions, self.interleaved, self._kernel_angles())
+        if self.in_place:
+            torch.autograd.graph.increment_version((self.q, self.k))
+        return outputs
+
+    def _reference_angles(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        raise NotImplementedError
+
+    def _kernel_angles(self) -> Any:
+        raise NotImplementedError
+
+    def _inputs_to_save(self, *angle_sources: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        learned = any(source is not None and source.requires_grad for source in angle_sources)
+        return (self.q, self.k) if learned else (None, None)
+
+
+class _ComputedRope(_Rope):
+    positions: Tensor
+
+    def __init__(
+        self,
+        op: str,
+        q: Tensor,
+        k: Tensor,
+        positions: Tensor,
+        base: float = 10000.0,
+        inv_freq: Tensor | None = None,
+        *,
+        interleaved: bool = True,
+        rotary_dim: int | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__(op, q, k, positions, interleaved)
+        self.base, self.inv_freq, self.rotary_dim, self.scale = base, inv_freq, rotary_dim, scale
+        if not 0 < base < math.inf:
+            raise checks.bad_value(op, "base", base, "finite and above 0")
+        if rotary_dim is not None and (rotary_dim % 2 or not 0 < rotary_dim <= self.head_dim):
+            raise checks.bad_value(op, "rotary_dim", rotary_dim, f"even, from 2 to the head size {self.head_dim}")
+        if inv_freq is None:
+            if rotary_dim is None and self.head_dim % 2:
+                raise checks.bad_shape(op, "q", q, "[..., D] with an even D, unless rotary_dim is given")
+            self.pair_count = (rotary_dim or self.head_dim) // 2
+            return
+        checks.floating(op, "inv_freq", inv_freq)
+        if inv_freq.ndim != 1 or not 0 < 2 * inv_freq.shape[0] <= self.head_dim:
+            raise checks.bad_shape(op, "inv_freq", inv_freq, f"[R/2], with R from 2 to the head size {self.head_dim}")
+        self.pair_count = inv_freq.shape[0]
+        if rotary_dim is not None and rotary_dim != 2 * self.pair_count:
+            raise checks.bad_shape(op, "inv_freq", inv_freq, f"[{rotary_dim // 2}], half of rotary_dim")
+        checks.same_device(op, "inv_freq", inv_freq, "q", q)
+
+    def _reference_angles(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        inv_freq = self.inv_freq
+        if inv_freq is None:
+            inv_freq = reference.frequencies(self.base, self.pair_count, self.device)
+        return *reference.cos_sin(reference.positions_by_token(self.positions, self.q), inv_freq, self.scale), None
+
+    def _kernel_angles(self) -> Any:
+        return "computed", self.pair_count, (self.inv_freq,), (self.base, self.scale)
+
+    def backward(self, outputs: Any) -> Backward:
+        formula = functools.partial(_computed_gradients, self.base, self.interleaved, self.rotary_dim, self.scale)
+        return Backward(formula, (*self._inputs_to_save(self.inv_freq), self.positions, self.inv_freq))
+
+
+class _TableRope(_Rope):
+    def __init__(
+        self,
+        op: str,
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        positions: Tensor | None = None,
+        *,
+        interleaved: bool,
+    ) -> None:
+        super().__init__(op, q, k, positions, interleaved)
+        self.cos, self.sin = cos, sin
+        checks.floating(op, "cos", cos)
+        checks.dtype(op, "sin", sin.dtype, (cos.dtype,))
+        if cos.ndim == 0 or not 0 < 2 * cos.shape[-1] <= self.head_dim:
+            needed = f"[..., R/2], with R from 2 to the head size {self.head_dim}"
+            raise checks.bad_shape(op, "cos", cos, f"{needed} (of a Hugging Face table, pass the first half)")
+        if positions is None:
+            self._check_token_shape("cos", cos, (cos.shape[-1],))
+        elif cos.ndim != 2:
+            raise checks.bad_shape(op, "cos", cos, "[P, R/2] when positions are given")
+        checks.same_device(op, "cos", cos, "q", q)
+        checks.same_shape_and_device(op, "sin", sin, "cos", cos)
+
+    def _reference_angles(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        if self.positions is None:
+            return self.cos, self.sin, None
+        positions = reference.positions_by_token(self.positions, self.q)
+        lost = reference.outside_table(positions, self.cos)
+        if positions.is_cpu and lost.any():
+            raise IndexError(
+                f"blockops.{self.op}: positions holds {positions[lost][0].item()}, "
+                f"but must lie within the {self.cos.shape[0]} rows of cos and sin"
+            )
+        return reference.look_up(self.cos, positions), reference.look_up(self.sin, positions), lost
+
+    def _kernel_angles(self) -> Any:
+        return "table", self.cos.shape[-1], (self.cos, self.sin), ()
+
+    def backward(self, outputs: Any) -> Backward:
+        saved = (*self._inputs_to_save(self.cos, self.sin), self.cos, self.sin, self.positions)
+        return Backward(functools.partial(_table_gradients, self.interleaved), saved)
+
+
+def _both(grad_q: Any, grad_k: Any, q: Any, k: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Stand in for an unused output's gradient, and for its input, with tensors of no heads."""
+    if grad_q is None:
+        grad_q = q = grad_k[:, :0]
+    if grad_k is None:
+        grad_k = k = grad_q[:, :0]
+    return [grad_q, grad_k], [q, k]
+
+
+def _where_used(grads: Sequence[Tensor], *grad_outputs: Tensor | None) -> list[Tensor | None]:
+    return [None if used is None else grad for grad, used in zip(grads, grad_outputs, strict=True)]
+
+
+def _computed_gradients(
+    base: float,
+    interleaved: bool,
+    rotary_dim: int | None,
+    scale: float,
+    needs_grad: Sequence[bool],
+    q: Tensor | None,
+    k: Tensor | None,
+    positions: Tensor,
+    inv_freq: Tensor | None,
+    grad_q: Tensor | None,
+    grad_k: Tensor | None,
+) -> Gradients:
+    grads, inputs = _both(grad_q, grad_k, q, k)
+    turned_back = torch.ops.blockops.apply_rope.default(
+        *grads, -positions, base, inv_freq, interleaved=interleaved, rotary_dim=rotary_dim, scale=scale
+    )
+    grad_inv_freq = None
+    if inv_freq is not None and needs_grad[4]:
+        by_token = reference.cos_sin_backward(grads, inputs, inv_freq.shape[0], interleaved)
+        positions = reference.positions_by_token(positions, grads[0])
+        grad_inv_freq = reference.inv_freq_backward(*by_token, positions, inv_freq, scale)
+    return *_where_used(turned_back, grad_q, grad_k), None, None, grad_inv_freq
+
+
+def _table_gradients(
+    interleaved: bool,
+    needs_grad: Sequence[bool],
+    q: Tensor | None,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    grad_q: Tensor | None,
+    grad_k: Tensor | None,
+) -> Gradients:
+    grads, inputs = _both(grad_q, grad_k, q, k)
+    turned_back = torch.ops.blockops.apply_rope_table.default(*grads, cos, -sin, positions, interleaved=interleaved)
+    grad_tables = []
+    if any(needs_grad[2:]):
+        rows = None if positions is None else reference.positions_by_token(positions, grads[0])
+        by_token = reference.cos_sin_backward(grads, inputs, cos.shape[-1], interleaved)
+        grad_tables = [reference.table_backward(grad, cos, rows) for grad in by_token]
+    return *_where_used(turned_back, grad_q, grad_k), *grad_tables
+
+
+for _name, _call, _arguments in (
+    (
+        "apply_rope",
+        _ComputedRope,
+        "Tensor positions, float base=10000.0, Tensor? inv_freq=None, *, "
+        "bool interleaved=True, int? rotary_dim=None, float scale=1.0",
+    ),
+    ("apply_rope_table", _TableRope, "Tensor cos, Tensor sin, Tensor? positions=None, *, bool interleaved"),
+):
+    define(f"{_name}(Tensor q, Tensor k, {_arguments}) -> (Tensor, Tensor)", _call)
+    define(f"{_name}_inplace(Tensor(a!) q, Tensor(b!) k, {_arguments}) -> ()", _call)
