@@ -1,0 +1,72 @@
+"""Conversions between register fragments and fp32."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import cutlass
+import torch
+from cutlass import Float32, Uint32, cute
+
+from cute_kernels.core import ptx
+
+T = TypeVar("T")
+
+# FP8 travels as bytes, since sm_80 has no such type.
+ELEMENT_TYPES = {
+    torch.bfloat16: cutlass.BFloat16,
+    torch.float16: cutlass.Float16,
+    torch.float32: cutlass.Float32,
+    torch.float64: cutlass.Float64,
+    torch.int32: cutlass.Int32,
+    torch.int64: cutlass.Int64,
+    torch.uint8: cutlass.Uint8,
+    torch.float8_e4m3fn: cutlass.Uint8,
+}
+
+
+def pairwise(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
+    """Combine neighbours, then neighbouring results, and so on. The count is a power of two."""
+    while len(values) > 1:
+        values = [combine(a, b) for a, b in zip(values[0::2], values[1::2], strict=True)]
+    return values[0]
+
+
+def elements(fragment: cute.Tensor) -> list[Any]:
+    return [fragment[index] for index in range(cute.size(fragment))]
+
+
+def words(fragment: cute.Tensor) -> list[Uint32]:
+    return elements(cute.recast_tensor(fragment, Uint32))
+
+
+def fragment_of(values: Sequence[Any], dtype: Any) -> cute.Tensor:
+    fragment = cute.make_rmem_tensor(len(values), dtype)
+    for index, value in enumerate(values):
+        fragment[index] = value
+    return fragment
+
+
+def widen(fragment: cute.Tensor) -> list[Float32]:
+    if fragment.element_type is cutlass.BFloat16 and cute.size(fragment) % 2 == 0:
+        # One instruction a value, where the DSL's conversion takes two for the upper half of a word.
+        return [half.bitcast(Float32) for word in words(fragment) for half in (word << 16, word & Uint32(0xFFFF0000))]
+    return [value.to(Float32) for value in elements(fragment)]
+
+
+def narrow(values: Sequence[Float32], dtype: Any) -> cute.Tensor:
+    fragment = cute.make_rmem_tensor(len(values), dtype)
+    fragment.store(fragment_of(values, Float32).load().to(dtype))
+    return fragment
+
+
+def magnitude(value: Float32) -> Float32:
+    return cute.math.abs(value)
+
+
+def largest_magnitude(fragment: cute.Tensor) -> Float32:
+    """NaN if any value is NaN."""
+    dtype = fragment.element_type
+    if dtype.width == 16:
+        pair = pairwise(lambda a, b: ptx.larger_magnitudes(a, b, dtype), words(fragment))
+        fragment = cute.recast_tensor(fragment_of([pair], Uint32), dtype)
+    return pairwise(lambda a, b: ptx.larger(magnitude(a), magnitude(b), spread_nan=True), widen(fragment))

@@ -1,0 +1,53 @@
+"""The two halves of a row kernel. Each is a frozen dataclass of its compile-time options."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from cutlass import cute
+
+from cute_kernels.core.operands import Geometry, Role, Rows
+from cute_kernels.core.tile import Lane
+from cute_kernels.runtime.device import Architecture
+
+# Takes a lane and its fragments, one a step, already rounded to the dtype that an unfused op would store.
+Emit = Callable[[Lane, Sequence[cute.Tensor]], None]
+
+
+class Stage:
+    scalar_count: ClassVar[int] = 0
+
+    def roles(self) -> tuple[Role, ...]:
+        """One for each of its tensors."""
+        raise NotImplementedError
+
+
+class Producer(Stage):
+    # How many values an element of its first tensor holds.
+    packing: ClassVar[int] = 1
+
+    def reduced_dtype(self, geometries: Sequence[Geometry | None]) -> torch.dtype | None:
+        """The dtype of the row that it sums over, if any. One block then takes the whole row."""
+        return None
+
+    def prefetch(self, lane: Lane, *arguments: Any, ahead: int = 0) -> None:
+        raise NotImplementedError
+
+    def produce(self, lane: Lane, emit: Emit, dtype: Any, *arguments: Any) -> None:
+        """`arguments` are its tensors and then its scalars. `dtype` is that of the rows it makes."""
+        raise NotImplementedError
+
+
+class Encoder(Stage):
+    # How many neighbouring values one thread must hold, or None for any number.
+    chunk: ClassVar[int | None] = None
+
+    def row_multiple(self) -> int:
+        """Rows are padded to a multiple of this, and `pad` is called for the extra ones too."""
+        return 1
+
+    def pad(self, lane: Lane, *arguments: Rows) -> None:
+        pass
+
+    def emitter(self, architecture: Architecture, *arguments: Any) -> Emit:
+        raise NotImplementedError

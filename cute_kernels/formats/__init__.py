@@ -1,0 +1,1 @@
+"""An encoder and a decoder for each number format."""

@@ -1,0 +1,62 @@
+"""The 4-bit float, eight codes to a word. Hopper has no instruction for it.
+
+Adding 2^23 rounds a small number to an integer, ties to even, and leaves that integer in the low bits.
+"""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Float32, Int32, Uint32
+
+from cute_kernels.core import ptx
+from cute_kernels.core.numbers import magnitude
+
+LARGEST = 6.0
+_ROUNDER = 2.0**23
+
+
+def encode(values: Sequence[Float32], factor: Float32) -> Uint32:
+    """Encode eight finite values times `factor`.
+
+    The code rises by 2, 1 and 1/2 for each unit of magnitude in turn, so it is the least of three rounded lines.
+    """
+    word = Uint32(0)
+    for index, value in enumerate(values):
+        scaled = ptx.multiply(value, factor)
+        code = Uint32(0x4B000007)
+        for slope, intercept in ((2.0, 0), (1.0, 2), (0.5, 4)):
+            code = cutlass.min(code, ptx.fma(magnitude(scaled), slope, _ROUNDER + intercept).bitcast(Uint32))
+        word |= (code & 7 | scaled.bitcast(Uint32) >> 28 & 8) << 4 * index
+    return word
+
+
+def encode_in_range(values: Sequence[Float32], factor: Float32) -> Uint32:
+    """The bits of `encode` in half the instructions, for products below 6.5 and a factor above 2^-118. Needs sm_89.
+
+    The codes are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart. Halving a value 0, 1 or 2 times makes its
+    spacing 0.5, and the code is then the count of such steps plus twice the halvings. Next to 2 and 4 either
+    spacing gives the same code, so floor(value / 2.2) serves as the number of halvings. E4M3's subnormals are
+    evenly spaced by 2^-9, so its converter does the counting, two values an instruction, and keeps the sign.
+    """
+    factor = ptx.multiply(factor, 2.0**-8)
+    halved, halvings = [], Uint32(0)
+    for value in reversed(values):
+        scaled = ptx.multiply(value, factor)
+        count = ptx.fma(magnitude(scaled), 2.0**8 / 2.2, _ROUNDER, "rz").bitcast(Uint32)
+        halved.append((scaled.bitcast(Uint32) - (count << 23)).bitcast(Float32))
+        halvings = halvings * 16 + count
+    # Each byte is a sign in bit 7 and a count in bits 0 to 2.
+    even, odd = ptx.pack_e4m3(*halved[7::-2]), ptx.pack_e4m3(*halved[6::-2])
+    low, high = Uint32(0x0F0F0F0F), Uint32(0xF0F0F0F0)
+    counts, signs = even & low | odd << 4 & high, even >> 4 & low | odd & high
+    rounder_bits = 2 * 0x11 * 0x4B000000 % 2**32
+    return counts + signs + halvings * 2 - Uint32(rounder_bits)
+
+
+def decode(word: Uint32, count: int) -> list[Float32]:
+    """A code's bits, put at the bottom of an fp32 exponent, are its value times 2^-126."""
+    values = []
+    for index in range(count):
+        spread = ((word << 28 - 4 * index).bitcast(Int32) >> 6).bitcast(Uint32) & Uint32(0x81C00000)
+        values.append(ptx.multiply(spread.bitcast(Float32), 2.0**126))
+    return values

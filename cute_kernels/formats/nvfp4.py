@@ -1,0 +1,120 @@
+"""NVFP4: blocks of 16 E2M1 codes with an E4M3 scale, under one fp32 global scale."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Float32, Uint8, Uint16, Uint32, cute
+
+from cute_kernels.core import ptx
+from cute_kernels.core.control import select, when
+from cute_kernels.core.numbers import largest_magnitude, narrow, widen
+from cute_kernels.core.operands import Role, Rows
+from cute_kernels.core.stages import Emit, Encoder, Producer
+from cute_kernels.core.tile import Lane
+from cute_kernels.formats import e2m1, e4m3, scale_layouts
+from cute_kernels.runtime.device import Architecture
+
+BLOCK = 16
+
+
+def global_scale_of(largest: Float32) -> Float32:
+    scale = ptx.larger(ptx.divide(largest, e2m1.LARGEST * e4m3.LARGEST), 2.0**-120)
+    return select(largest != 0.0, scale, Float32(1.0))
+
+
+def _quotient(a: Float32, b: Float32 | float, reciprocal: Float32 | float) -> Float32:
+    """The correctly rounded `a / b` in three instructions, while nothing overflows or underflows.
+
+    `reciprocal` is `1 / b` correctly rounded, or merely within a few ulps if `b` has only a few significant bits.
+    """
+    estimate = ptx.multiply(a, reciprocal)
+    return ptx.fma(ptx.fma(estimate, -b, a), reciprocal, estimate)
+
+
+class _BlockEncoder:
+    def __init__(self, global_scale: Float32, architecture: Architecture) -> None:
+        self.g, self.inverse_g, self.architecture = global_scale, ptx.divide(1.0, global_scale), architecture
+        # Up to this magnitude no code saturates. No block is ordinary under a scale that could underflow a step.
+        moderate = (global_scale > 2.0**-80) & (global_scale < 2.0**80)
+        self.ordinary_limit = select(moderate, global_scale * 2780.0, Float32(-1.0))
+
+    def __call__(self, block: cute.Tensor) -> tuple[cute.Tensor, Uint8]:
+        """Return the block's 8 bytes of codes and its scale byte."""
+        largest = largest_magnitude(block)
+        codes, scale_byte = cute.make_rmem_tensor(2, Uint32), cute.make_rmem_tensor(1, Uint32)
+
+        def ordinary() -> None:
+            wanted = _quotient(_quotient(largest, e2m1.LARGEST, 1 / e2m1.LARGEST), self.g, self.inverse_g)
+            # The limit keeps this below 464, so it rounds to at most 448.
+            scale = e4m3.round_normal(ptx.larger(wanted, e4m3.SMALLEST_NORMAL))
+            factor = _quotient(self.inverse_g, scale, ptx.approximate("rcp", scale))
+            values = widen(block)
+            codes[0], codes[1] = e2m1.encode_in_range(values[:8], factor), e2m1.encode_in_range(values[8:], factor)
+            scale_byte[0] = e4m3.byte_of_normal(scale)
+
+        def general() -> None:
+            wanted = ptx.divide(ptx.divide(largest, e2m1.LARGEST), self.g)
+            scale = e4m3.round_normal(-ptx.larger(-ptx.larger(wanted, e4m3.SMALLEST_NORMAL), -e4m3.LARGEST))
+            factor, values, finite = ptx.divide(self.inverse_g, scale), widen(block), largest < math.inf
+            codes[0] = select(finite, e2m1.encode(values[:8], factor), Uint32(0))
+            codes[1] = select(finite, e2m1.encode(values[8:], factor), Uint32(0))
+            scale_byte[0] = select(finite, e4m3.byte_of_normal(scale), Uint32(e4m3.NAN_BYTE))
+
+        when(self.architecture.converts_fp8 and largest <= self.ordinary_limit, ordinary, general)
+        return cute.recast_tensor(codes, Uint8), scale_byte[0].to(Uint8)
+
+
+@dataclass(frozen=True)
+class Encode(Encoder):
+    scale_layout: str
+    chunk = BLOCK
+
+    def roles(self) -> tuple[Role, ...]:
+        return Role.OUTPUT_ROWS, scale_layouts.role(self.scale_layout, Role.OUTPUT_ROWS), Role.WHOLE
+
+    def row_multiple(self) -> int:
+        return scale_layouts.SWIZZLED_ROWS if self.scale_layout == "swizzled" else 1
+
+    def pad(self, lane: Lane, data: Rows, scales: Rows, global_scale: Rows) -> None:
+        if self.scale_layout == "swizzled":
+            scale_layouts.zero_swizzled_padding(lane, scales, lane.tile.width // BLOCK)
+
+    def emitter(self, architecture: Architecture, data: Rows, scales: Rows, global_scale: Rows) -> Emit:
+        g = global_scale.first()
+
+        def emit(lane: Lane, blocks: Sequence[cute.Tensor]) -> None:
+            codes, scale_bytes = zip(*map(_BlockEncoder(g, architecture), blocks), strict=True)
+            lane.store(data, codes, packing=2)
+            row = scale_layouts.scales_of_row(scales, self.scale_layout, lane.row, lane.tile.width // BLOCK)
+            for step, byte in enumerate(scale_bytes):
+                write = functools.partial(row.__setitem__, lane.column(step) // BLOCK, byte)
+                when(lane.has_row & lane.within_row(step), write)
+
+        return emit
+
+
+@dataclass(frozen=True)
+class Decode(Producer):
+    scale_layout: str
+    packing = 2
+
+    def roles(self) -> tuple[Role, ...]:
+        return Role.INPUT_ROWS, scale_layouts.role(self.scale_layout, Role.INPUT_ROWS), Role.WHOLE
+
+    def prefetch(self, lane: Lane, data: Rows, *rest: Any, ahead: int = 0) -> None:
+        lane.prefetch(data, packing=2, ahead=ahead)
+
+    def produce(self, lane: Lane, emit: Emit, dtype: Any, data: Rows, scales: Rows, global_scale: Rows) -> None:
+        tile, g = lane.tile, global_scale.first()
+        row = scale_layouts.scales_of_row(scales, self.scale_layout, lane.readable_row, tile.width // BLOCK)
+        columns = [select(lane.within_row(step), lane.column(step), 0) for step in range(tile.steps)]
+        scale_bytes = [row[column // BLOCK] for column in columns]
+        fragments = []
+        for codes, byte in zip(lane.load(data, packing=2), scale_bytes, strict=True):
+            word = cute.recast_tensor(codes, Uint32 if tile.chunk == 8 else Uint16)[0].to(Uint32)
+            factor = ptx.multiply(e4m3.decode(byte.to(Uint32)), g)
+            fragments.append(narrow([value * factor for value in e2m1.decode(word, tile.chunk)], dtype))
+        emit(lane, fragments)

@@ -1,0 +1,1 @@
+"""The stages that make rows of floats for an encoder."""

@@ -1,0 +1,55 @@
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Float32
+
+from cute_kernels.core import ptx
+from cute_kernels.core.numbers import narrow, widen
+from cute_kernels.core.operands import Role, Rows
+from cute_kernels.core.stages import Emit, Producer
+from cute_kernels.core.tile import Lane
+
+_LOG2_E = 1.4426950216293335  # Exact in fp32.
+_LOG2_E_REST = math.log2(math.e) - _LOG2_E
+
+
+@dataclass(frozen=True)
+class Load(Producer):
+    def roles(self) -> tuple[Role, ...]:
+        return (Role.INPUT_ROWS,)
+
+    def prefetch(self, lane: Lane, x: Rows, ahead: int = 0) -> None:
+        lane.prefetch(x, ahead=ahead)
+
+    def produce(self, lane: Lane, emit: Emit, dtype: Any, x: Rows) -> None:
+        emit(lane, lane.load(x))
+
+
+@dataclass(frozen=True)
+class SwiGlu(Producer):
+    def roles(self) -> tuple[Role, ...]:
+        return Role.INPUT_ROWS, Role.INPUT_ROWS
+
+    def prefetch(self, lane: Lane, gate: Rows, up: Rows, ahead: int = 0) -> None:
+        lane.prefetch(gate, ahead=ahead)
+        lane.prefetch(up, ahead=ahead)
+
+    def produce(self, lane: Lane, emit: Emit, dtype: Any, gate: Rows, up: Rows) -> None:
+        fragments = [
+            narrow([_silu(g, dtype) * u for g, u in zip(widen(gates), widen(ups), strict=True)], dtype)
+            for gates, ups in zip(lane.load(gate), lane.load(up), strict=True)
+        ]
+        emit(lane, fragments)
+
+
+def _silu(x: Float32, dtype: Any) -> Float32:
+    exponent = ptx.multiply(x, -_LOG2_E)
+    power = ptx.approximate("ex2", exponent)
+    if dtype is not Float32:
+        return x * ptx.approximate("rcp", power + 1.0)
+    # Rounding the exponent costs up to 4e-6 for very negative x, so fp32 gets that part back.
+    lost = ptx.fma(x, -_LOG2_E_REST, ptx.fma(x, -_LOG2_E, -exponent))
+    # The clamp only acts on an infinite exponent, whose correction is NaN or infinite.
+    correction = -ptx.larger(-ptx.larger(ptx.fma(lost, math.log(2), 1.0), 0.5), -2.0)
+    return x * ptx.approximate("rcp", ptx.fma(power, correction, 1.0))

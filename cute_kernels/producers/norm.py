@@ -1,0 +1,104 @@
+"""RMSNorm, with or without a residual.
+
+The order of summing depends on the row's width and dtype alone. The row is dealt out in 16-byte vectors to a fixed
+number of accumulators, each takes its values in order by FMA, and the accumulators are added `pairwise`. A thread
+whose chunk is several vectors holds that many neighbouring accumulators, so every encoder gets the same bits.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from cutlass import Float32, cute
+
+from cute_kernels.core import ptx
+from cute_kernels.core.numbers import elements, narrow, pairwise, widen
+from cute_kernels.core.operands import VECTOR_BYTES, Geometry, Role, Rows
+from cute_kernels.core.reduce import across_threads
+from cute_kernels.core.stages import Emit, Producer
+from cute_kernels.core.tile import Lane
+
+
+@dataclass(frozen=True)
+class RmsNorm(Producer):
+    has_offset: bool
+    scalar_count = 2
+
+    def roles(self) -> tuple[Role, ...]:
+        return Role.INPUT_ROWS, Role.INPUT_ROWS, Role.WHOLE, Role.OUTPUT_ROWS
+
+    def reduced_dtype(self, geometries: Sequence[Geometry | None]) -> torch.dtype | None:
+        row = geometries[1] or geometries[0]
+        return row and row[0]
+
+    def prefetch(self, lane: Lane, x: Rows, residual: Rows | None, weight: Rows | None, *rest: Any, ahead: int = 0) -> None:
+        lane.prefetch(x, ahead=ahead)
+        if residual is not None:
+            lane.prefetch(residual, ahead=ahead)
+
+    def produce(
+        self,
+        lane: Lane,
+        emit: Emit,
+        dtype: Any,
+        x: Rows,
+        residual: Rows | None,
+        weight: Rows | None,
+        h: Rows | None,
+        eps: Float32,
+        weight_offset: Float32,
+    ) -> None:
+        tile, row = lane.tile, h or x
+        vector = VECTOR_BYTES // row.operand.dtype.itemsize
+        sums = cute.make_rmem_tensor(tile.chunk // vector, Float32)
+        sums.fill(0.0)
+
+        def accumulate(part: Lane) -> list[cute.Tensor]:
+            fragments = part.load(x)
+            if residual is not None and h is not None:
+                fragments = [_add(a, b) for a, b in zip(fragments, part.load(residual), strict=True)]
+                part.store(h, fragments)
+            for fragment in fragments:
+                for index, value in enumerate(widen(fragment)):
+                    sums[index // vector] = ptx.fma(value, value, sums[index // vector])
+            return fragments
+
+        def reciprocal_rms() -> Float32:
+            total = across_threads(operator.add, pairwise(operator.add, elements(sums)), tile.threads, tile.rows)
+            return ptx.rsqrt(ptx.fma(total, 1 / tile.width, eps))
+
+        def normalize(part: Lane, fragments: list[cute.Tensor], weights: Any, rstd: Float32) -> None:
+            results = []
+            for step, fragment in enumerate(fragments):
+                values = [value * rstd for value in widen(fragment)]
+                if weights is not None:
+                    factors = [w + weight_offset if self.has_offset else w for w in widen(weights[step])]
+                    values = [value * factor for value, factor in zip(values, factors, strict=True)]
+                results.append(narrow(values, dtype))
+            emit(part, results)
+
+        if tile.spans == 1:
+            import os
+            if os.environ.get("LATE_WEIGHT"):
+                fragments = accumulate(lane)
+                rstd = reciprocal_rms()
+                normalize(lane, fragments, weight and lane.load(weight), rstd)
+                return
+            weights = weight and lane.load(weight)
+            normalize(lane, accumulate(lane), weights, reciprocal_rms())
+        else:
+            # Too wide for registers. Each thread reads back only what it wrote itself, mostly from L2.
+            lane.each_span(accumulate)
+            rstd = reciprocal_rms()
+            lane.each_span(lambda part: normalize(part, part.load(row), weight and part.load(weight), rstd))
+
+
+def _add(x: cute.Tensor, residual: cute.Tensor) -> cute.Tensor:
+    if x.element_type is not residual.element_type:
+        return narrow([a + b for a, b in zip(widen(x), widen(residual), strict=True)], residual.element_type)
+    # A 16-bit sum has the bits of an fp32 sum rounded afterwards.
+    total = cute.make_fragment_like(residual)
+    total.store(x.load() + residual.load())
+    return total

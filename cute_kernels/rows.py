@@ -1,0 +1,133 @@
+"""The row kernel: any producer, then any encoder, composed while tracing."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from cutlass import Float32, Int32, Int64, cute
+
+from cute_kernels import tiling
+from cute_kernels.core.control import await_earlier_kernels, when
+from cute_kernels.core.numbers import ELEMENT_TYPES
+from cute_kernels.core.operands import VECTOR_BYTES, Geometry, Role, RowOperands, describe
+from cute_kernels.core.stages import Encoder, Producer
+from cute_kernels.core.tile import Lane, Tile, ceil_div
+from cute_kernels.formats import floats, nvfp4
+from cute_kernels.producers import elementwise, norm
+from cute_kernels.runtime import cache, device
+
+_PRODUCERS: dict[str, Callable[..., Producer]] = {
+    "load": elementwise.Load,
+    "swiglu": elementwise.SwiGlu,
+    "rms_norm": norm.RmsNorm,
+    "decode_nvfp4": nvfp4.Decode,
+}
+_ENCODERS: dict[str, Callable[..., Encoder]] = {"store": floats.Store, "nvfp4": nvfp4.Encode}
+
+# A stage's name and options, its tensors and its scalars.
+StageCall = tuple[tuple[Any, ...], tuple[torch.Tensor | None, ...], tuple[float, ...]]
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    architecture: device.Architecture
+    producer: Producer
+    encoder: Encoder
+    dtype: torch.dtype
+    operands: RowOperands
+    tile: Tile
+    spans_in_grid: int
+    prefetch: int | None
+
+    def argument_types(self) -> list[Any]:
+        scalars = self.producer.scalar_count + self.encoder.scalar_count
+        return [Int64] * self.operands.argument_count + [Float32] * scalars
+
+    @cute.jit
+    def __call__(self, stream: Any, arguments: tuple) -> None:
+        multiple = self.encoder.row_multiple()
+        rows = ceil_div(self.operands.row_count(arguments), multiple) * multiple
+        self.blockops_rows(arguments).launch(
+            grid=[Int32(ceil_div(rows, self.tile.rows) * self.spans_in_grid), 1, 1],
+            block=[self.tile.block_threads, 1, 1],
+            stream=stream,
+            use_pdl=self.architecture.overlaps_launches,
+        )
+
+    @cute.kernel
+    def blockops_rows(self, arguments: tuple) -> None:
+        self._trace(arguments)
+
+    def _trace(self, arguments: Sequence[Any]) -> None:
+        remaining = iter(arguments)
+        tensors, scalars = self.operands.bind(remaining), list(remaining)
+        tensor_count, scalar_count = len(self.producer.roles()), self.producer.scalar_count
+        inputs = *tensors[:tensor_count], *scalars[:scalar_count]
+        outputs = *tensors[tensor_count:], *scalars[scalar_count:]
+        row_count = self.operands.row_count(arguments)
+        lane = Lane.of_block(self.tile, cute.arch.block_idx()[0], row_count, self.spans_in_grid)
+
+        def work() -> None:
+            emit = self.encoder.emitter(self.architecture, *outputs)
+            self.producer.produce(lane, emit, ELEMENT_TYPES[self.dtype], *inputs)
+
+        if self.prefetch is not None:
+            self.producer.prefetch(lane, *inputs, ahead=self.prefetch)
+        await_earlier_kernels(self.architecture)
+        when(self.encoder.row_multiple() == 1 or lane.row - lane.row_in_block < row_count, work)
+        self.encoder.pad(lane, *outputs)
+
+
+class _Plan(NamedTuple):
+    # None if there is nothing to do, or if some tensors must first be copied.
+    function: Callable[..., None] | None
+    arguments: Sequence[int] = ()
+    to_copy: Sequence[tuple[int, Role]] = ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    producer_name: tuple[Any, ...], encoder_name: tuple[Any, ...], geometries: tuple[Any, ...], device_index: int
+) -> _Plan:
+    producer = _PRODUCERS[producer_name[0]](*producer_name[1:])
+    encoder = _ENCODERS[encoder_name[0]](*encoder_name[1:])
+    roles, shape = producer.roles() + encoder.roles(), geometries[0][1]
+    if 0 in shape:
+        return _Plan(None)
+    if to_copy := [(i, role) for i, role in enumerate(roles) if geometries[i] and not role.accepts(geometries[i])]:
+        return _Plan(None, to_copy=to_copy)
+
+    # A decoder's rows have the dtype of its output.
+    dtype = geometries[0 if producer.packing == 1 else len(producer.roles())][0]
+    width, reduced_dtype = shape[-1] * producer.packing, producer.reduced_dtype(geometries)
+    vector = VECTOR_BYTES // (reduced_dtype or dtype).itemsize
+    few = math.prod(shape) * producer.packing < tiling.FEW_VALUES
+    if reduced_dtype is None:
+        tile = tiling.for_elementwise(width, encoder.chunk or vector, few)
+    else:
+        tile = tiling.for_reduction(width, vector, encoder.chunk or vector)
+    operands, arguments = RowOperands.plan(geometries, roles)
+    architecture = device.architecture(device_index)
+    spans_in_grid = tile.spans if reduced_dtype is None else 1
+    prefetch = tiling.prefetch(few) if architecture.overlaps_launches else None
+    kernel = RowKernel(architecture, producer, encoder, dtype, operands, tile, spans_in_grid, prefetch)
+    return _Plan(cache.load(kernel), arguments)
+
+
+def launch(producer: StageCall, encoder: StageCall) -> None:
+    tensors: tuple[Any, ...] = producer[1] + encoder[1]
+    geometries, addresses = describe(tensors)
+    device_index = tensors[0].get_device()
+    function, arguments, to_copy = _plan(producer[0], encoder[0], geometries, device_index)
+    if function is not None:
+        device.call(function, device_index, *addresses, *arguments, *producer[2], *encoder[2])
+    elif to_copy:
+        # By identity, since a tensor that is updated in place comes as both an input and an output.
+        copies = {id(tensor): tensor.contiguous() for tensor in {tensors[index] for index, _ in to_copy}}
+        launch(*((name, tuple(copies.get(id(t), t) for t in own), scalars) for name, own, scalars in (producer, encoder)))
+        for index, role in to_copy:
+            if role is Role.OUTPUT_ROWS:
+                tensors[index].copy_(copies[id(tensors[index])])
