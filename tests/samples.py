@@ -1,0 +1,154 @@
+"""The table of sample inputs for every op, and the builder behind it.
+
+Each new dtype, width, alignment or option costs a kernel compile, so tests stay with the default
+width unless the width is their subject.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from tensors import BF16, E4M3, FP16, FP32, FP64, lay_out, misaligned, permuted, randn, sliced, transposed
+
+NORMS = ["rms_norm", "fused_add_rms_norm", "fused_add_rms_norm_inplace"]
+COMPUTED_ROPES = ["apply_rope", "apply_rope_inplace"]
+TABLE_ROPES = ["apply_rope_table", "apply_rope_table_inplace"]
+ROPES = COMPUTED_ROPES + TABLE_ROPES
+FUSED = ["rms_norm_nvfp4", "fused_add_rms_norm_nvfp4", "swiglu_nvfp4"]
+QUANTIZERS = ["quantize_nvfp4", *FUSED]
+
+# The positions of the arguments that an op overwrites.
+MUTATED = {"fused_add_rms_norm_inplace": (1,), "apply_rope_inplace": (0, 1), "apply_rope_table_inplace": (0, 1)}
+
+WIDTH = 128
+TABLE_ROWS = 50
+# Kernels take other tiles from about 2^21 values up. This many rows of the default width is past that, and ragged.
+MANY_ROWS = 16411
+SAME = object()
+
+
+def shape_for(name, tokens, width=WIDTH):
+    return (tokens, 4, width) if name in ROPES else (tokens, width)
+
+
+def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options):
+    """Random `(args, kwargs)` for an op.
+
+    `shape` is that of x, gate, q or the decoded tensor. Options that the builders below do not take
+    are the op's own.
+    """
+    if name in ROPES:
+        args, kwargs = _rope(name, device, shape or (2, 4, 3, WIDTH), dtype, **options)
+    elif name == "dequantize_nvfp4":
+        args, kwargs = _decoder(device, shape or (2, 3, WIDTH), dtype, **options)
+    else:
+        args, kwargs = _row_op(name, device, shape or (2, 3, WIDTH), dtype, **options)
+    return (lay_out(layout, args) if layout else args), kwargs
+
+
+def _row_op(name, device, shape, dtype, weight=SAME, residual=SAME, global_scale=0.003, **kwargs):
+    args = [randn(shape, dtype, device)]
+    if name.startswith("swiglu"):
+        args.append(randn(shape, dtype, device))
+    if name.startswith("fused_add"):
+        args.append(randn(shape, dtype if residual is SAME else residual, device))
+    if "rms_norm" in name:
+        args.append(None if weight is None else randn(shape[-1:], dtype if weight is SAME else weight, device))
+    if name in QUANTIZERS:
+        args.append(torch.tensor(global_scale, dtype=FP32).to(device))
+    return tuple(args), kwargs
+
+
+def _decoder(device, shape, dtype, **kwargs):
+    *leading, width = shape
+    scale_shape = (*leading, width // 16)
+    if kwargs.get("scale_layout") == "swizzled":
+        scale_shape = (-(-math.prod(leading) // 128) * 128, -(-width // 64) * 4)
+    data = torch.randint(0, 256, (*leading, width // 2), dtype=torch.uint8)
+    scales = torch.randint(0x08, 0x7F, scale_shape, dtype=torch.uint8)
+    args = (data.to(device), scales.to(device).view(E4M3), torch.tensor(0.003).to(device))
+    return args, kwargs if dtype == BF16 else {**kwargs, "dtype": dtype}
+
+
+def _rope(name, device, shape, dtype, k_heads=2, positions=torch.int64, table=FP32, inv_freq=None, pairs=0, **kwargs):
+    q, k = randn(shape, dtype, device), randn((shape[0], k_heads, *shape[2:]), dtype, device)
+    tokens = (shape[0], *shape[2:-1])
+    pairs = pairs or shape[-1] // 2
+    if positions is not None:
+        positions = torch.randint(0, TABLE_ROWS, tokens, dtype=positions).to(device)
+    if name in TABLE_ROPES:
+        angles = 3 * torch.randn(*(tokens if positions is None else (TABLE_ROWS,)), pairs, dtype=FP64)
+        cos, sin = angles.cos().to(table).to(device), angles.sin().to(table).to(device)
+        return (q, k, cos, sin, positions), {"interleaved": False, **kwargs}
+    if inv_freq is None:
+        return (q, k, positions), kwargs
+    return (q, k, positions, 10000.0, torch.rand(pairs, dtype=FP64).to(inv_freq).to(device)), kwargs
+
+
+@dataclass(frozen=True)
+class Sample:
+    op: str
+    id: str
+    options: dict
+
+    def make(self, device):
+        """Fresh `(args, kwargs)`, with the same values on every call and device."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(1)
+            return make_inputs(self.op, device, **self.options)
+
+
+_EVERY_OP = {
+    "bf16": {},
+    "fp16-misaligned": dict(dtype=FP16, layout=misaligned),
+    "fp32-sliced": dict(dtype=FP32, layout=sliced),
+    "fp64": dict(dtype=FP64),
+    "transposed": dict(layout=transposed),
+    "permuted": dict(layout=permuted),
+}
+_ROWS = {**_EVERY_OP, "many-rows": dict(shape=(MANY_ROWS, WIDTH)), "empty": dict(shape=(3, 0, WIDTH))}
+_NORM = {"no-weight": dict(weight=None), "gemma": dict(weight=FP32, weight_offset=1.0, eps=1e-5)}
+_ADD = {"fp32-residual": dict(residual=FP32)}
+_ODD = {"odd-width": dict(shape=(5, 127))}
+_NVFP4 = {"swizzled": dict(shape=(5, 80), scale_layout="swizzled")}
+_ROPE = {
+    **_EVERY_OP,
+    "packed": dict(shape=(5, 4, WIDTH)),
+    "many-rows": dict(shape=(MANY_ROWS // 4 + 1, 4, WIDTH)),
+    "no-k-heads": dict(k_heads=0),
+    "empty": dict(shape=(2, 4, 0, WIDTH)),
+}
+_COMPUTED = {
+    "half-partial": dict(interleaved=False, rotary_dim=32, base=500000.0, positions=torch.int32),
+    "inv-freq": dict(inv_freq=FP32, scale=1.25),
+}
+_TABLE = {
+    "interleaved-partial": dict(interleaved=True, pairs=16, positions=torch.int32),
+    "no-positions": dict(positions=None, table=BF16),
+}
+_OPTIONS = {
+    "rms_norm": _ROWS | _NORM | _ODD,
+    "fused_add_rms_norm": _ROWS | _NORM | _ADD | _ODD,
+    "fused_add_rms_norm_inplace": _ROWS | _NORM | _ADD | _ODD,
+    "swiglu": _ROWS | _ODD,
+    "apply_rope": _ROPE | _COMPUTED,
+    "apply_rope_inplace": _ROPE | _COMPUTED,
+    "apply_rope_table": _ROPE | _TABLE,
+    "apply_rope_table_inplace": _ROPE | _TABLE,
+    "nvfp4_global_scale": _ROWS | _ODD,
+    "quantize_nvfp4": _ROWS | _NVFP4,
+    "dequantize_nvfp4": _ROWS | _NVFP4,
+    "rms_norm_nvfp4": _ROWS | _NORM | _NVFP4,
+    "fused_add_rms_norm_nvfp4": _ROWS | _NORM | _ADD | _NVFP4,
+    "swiglu_nvfp4": _ROWS | _NVFP4,
+}
+
+# The first sample of each op is a plain bf16 one.
+SAMPLES = {op: [Sample(op, id, options) for id, options in table.items()] for op, table in _OPTIONS.items()}
+OPS = list(SAMPLES)
+ALL_SAMPLES = [sample for samples in SAMPLES.values() for sample in samples]
+SMALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
+
+
+def sample_id(sample):
+    return f"{sample.op}-{sample.id}"

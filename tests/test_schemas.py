@@ -1,0 +1,53 @@
+# ruff: noqa: E501
+import inspect
+
+import pytest
+from expecttest import assert_expected_inline
+from samples import MUTATED, OPS, SMALL_SAMPLES, sample_id
+from verify import as_tuple, assert_same_bits, op
+
+import torch_blockops
+
+
+def test_schemas():
+    assert_expected_inline(
+        "\n".join(str(op(name)._schema) for name in OPS),
+        """\
+blockops::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, *, float weight_offset=0.) -> Tensor
+blockops::fused_add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, *, float weight_offset=0.) -> (Tensor, Tensor)
+blockops::fused_add_rms_norm_inplace(Tensor x, Tensor(a!) residual, Tensor? weight=None, float eps=9.9999999999999995e-07, *, float weight_offset=0.) -> Tensor
+blockops::swiglu(Tensor gate, Tensor up) -> Tensor
+blockops::apply_rope(Tensor q, Tensor k, Tensor positions, float base=10000., Tensor? inv_freq=None, *, bool interleaved=True, int? rotary_dim=None, float scale=1.) -> (Tensor, Tensor)
+blockops::apply_rope_inplace(Tensor(a!) q, Tensor(b!) k, Tensor positions, float base=10000., Tensor? inv_freq=None, *, bool interleaved=True, int? rotary_dim=None, float scale=1.) -> ()
+blockops::apply_rope_table(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? positions=None, *, bool interleaved) -> (Tensor, Tensor)
+blockops::apply_rope_table_inplace(Tensor(a!) q, Tensor(b!) k, Tensor cos, Tensor sin, Tensor? positions=None, *, bool interleaved) -> ()
+blockops::nvfp4_global_scale(Tensor x) -> Tensor
+blockops::quantize_nvfp4(Tensor x, Tensor global_scale, *, str scale_layout="row", str scale_rule="max") -> (Tensor, Tensor)
+blockops::dequantize_nvfp4(Tensor data, Tensor scales, Tensor global_scale, *, str scale_layout="row", ScalarType? dtype=None) -> Tensor
+blockops::rms_norm_nvfp4(Tensor x, Tensor? weight, Tensor global_scale, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_rule="max") -> (Tensor, Tensor)
+blockops::fused_add_rms_norm_nvfp4(Tensor x, Tensor residual, Tensor? weight, Tensor global_scale, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_rule="max") -> (Tensor, Tensor, Tensor)
+blockops::swiglu_nvfp4(Tensor gate, Tensor up, Tensor global_scale, *, str scale_layout="row", str scale_rule="max") -> (Tensor, Tensor)""",
+    )
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_typed_function_has_the_signature_of_the_schema(name):
+    function = getattr(torch_blockops, name)
+    signature = inspect.signature(function)
+    parameters = signature.parameters.values()
+    assert [(p.name, p.kind == p.KEYWORD_ONLY, p.default) for p in parameters] == [
+        (a.name, a.kwarg_only, a.default_value if a.has_default_value() else signature.empty)
+        for a in op(name)._schema.arguments
+    ]
+    assert signature.empty not in [signature.return_annotation, *(p.annotation for p in parameters)]
+    assert function.__doc__
+    assert name in torch_blockops.__all__
+
+
+@pytest.mark.parametrize("sample", SMALL_SAMPLES, ids=sample_id)
+def test_typed_function_forwards_its_arguments(sample):
+    def results(function):
+        args, kwargs = sample.make("cpu")
+        return (*as_tuple(function(*args, **kwargs)), *(args[i] for i in MUTATED.get(sample.op, ())))
+
+    assert_same_bits(results(getattr(torch_blockops, sample.op)), results(op(sample.op)))

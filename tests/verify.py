@@ -1,0 +1,134 @@
+"""Runs an op and holds its results to the promised accuracy."""
+
+import oracles
+import torch
+from samples import COMPUTED_ROPES, FUSED, MUTATED, NORMS, ROPES
+from tensors import FP32, FP64, map_tensors
+
+import torch_blockops  # noqa: F401  (registers the ops)
+
+RELATIVE_ERROR = {FP32: 1e-6, FP64: 1e-12}
+COS_SIN_ERROR = 1e-5
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def op(name):
+    return getattr(torch.ops.blockops, name).default
+
+
+def as_tuple(result):
+    return () if result is None else (result,) if isinstance(result, torch.Tensor) else tuple(result)
+
+
+def run(name, args, kwargs):
+    """An op's outputs and then the tensors it overwrote, so that both forms of an op give the same tuple."""
+    return (*as_tuple(op(name)(*args, **kwargs)), *(args[i] for i in MUTATED.get(name, ())))
+
+
+def snapshot(args):
+    return map_tensors(lambda t: t.detach().to("cpu", copy=True), args)
+
+
+def bits(t):
+    return t.detach().view(_INTEGERS[t.element_size()])
+
+
+def assert_same_bits(actual, expected):
+    """Tensors or tuples of them. Zeros differ by sign; NaNs wider than a byte all count as one value."""
+    for index, (a, e) in enumerate(zip(as_tuple(actual), as_tuple(expected), strict=True)):
+        if a is None or not isinstance(e, torch.Tensor):
+            assert a == e
+            continue
+        assert (a.dtype, a.shape) == (e.dtype, e.shape), f"tensor {index}"
+        a, e = a.detach(), e.detach().to(a.device)
+        wrong = bits(a) != bits(e)
+        if a.is_floating_point() and a.element_size() > 1:
+            wrong &= ~(a.isnan() & e.isnan())
+        _report(wrong, a, e, f"tensor {index} differs")
+
+
+def assert_accurate(actual, exact, operands=0.0, slack=0.0):
+    """Within one ulp (16-bit) or 1e-6 (fp32) of `exact`, or of `operands` where terms cancel."""
+    assert actual.shape == exact.shape
+    actual, exact, info = actual.detach().cpu(), exact.detach().cpu().double(), torch.finfo(actual.dtype)
+    magnitude = exact.abs().clamp(min=operands).clamp(min=info.tiny)
+    if actual.dtype in RELATIVE_ERROR:
+        bound = magnitude * RELATIVE_ERROR[actual.dtype]
+    else:
+        bound = magnitude.log2().floor().exp2() * info.eps
+    close = ((actual.double() - exact).abs() <= bound + slack) & exact.isfinite()
+    right = close | (actual == exact.to(actual.dtype)) | (actual.isnan() & exact.isnan())
+    _report(~right, actual, exact, f"{actual.dtype} result is off")
+
+
+def _report(wrong, actual, expected, what):
+    if wrong.any():
+        at = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{what} in {int(wrong.sum())} of {wrong.numel()} places; "
+            f"at {at} got {actual[at].item()!r}, expected {expected[at].item()!r}"
+        )
+
+
+def verify(name, args, kwargs):
+    """Runs an op, checks its results and that its other inputs are unchanged, and returns the results."""
+    before = snapshot(args)
+    results = run(name, args, kwargs)
+    changed = [args[i] for i in MUTATED.get(name, ())]
+    for arg, old in zip(args, before, strict=True):
+        if isinstance(arg, torch.Tensor) and not any(arg is t for t in changed):
+            assert_same_bits(arg, old)
+    for result in results[: len(results) - len(changed)]:
+        assert result.device == args[0].device
+        assert name in ROPES or result.is_contiguous()
+
+    if name in ROPES:
+        _check_rope(name, results, before, kwargs)
+    elif name in FUSED:
+        _check_fused(name, results, args, kwargs)
+    elif name in NORMS[1:]:
+        y, h = oracles.fused_add_rms_norm(*before, **kwargs)
+        assert results[0].dtype == args[0].dtype
+        assert_accurate(results[0], y)
+        assert_same_bits(results[1], h.to(args[1].dtype))
+    elif name in ("rms_norm", "swiglu"):
+        assert results[0].dtype == args[0].dtype
+        assert_accurate(results[0], getattr(oracles, name)(*before, **kwargs))
+    else:
+        assert_same_bits(results, getattr(oracles, name)(*before, **kwargs))
+    return results
+
+
+def _check_rope(name, results, args, kwargs):
+    computed = name in COMPUTED_ROPES
+    cos, sin, interleaved = (oracles.computed_cos_sin if computed else oracles.table_cos_sin)(*args, **kwargs)
+    width = 2 * cos.shape[-1]
+    for result, x in zip(results, args[:2], strict=True):
+        assert result.dtype == x.dtype
+        assert_same_bits(result[..., width:], x[..., width:])
+        x = x[..., :width]
+        operands = _sum_of_terms(x, cos.abs(), sin.abs(), interleaved)
+        error = torch.full_like(cos, COS_SIN_ERROR if computed and x.dtype != FP64 else 0.0)
+        slack = _sum_of_terms(x, error, error, interleaved)
+        assert_accurate(result[..., :width], oracles.rotate(x, cos, sin, interleaved), operands, slack)
+
+
+def _sum_of_terms(x, cos, sin, interleaved):
+    first, second = oracles.pair_indices(cos.shape[-1], interleaved)
+    total = x.double().abs()
+    u, v = total[..., first], total[..., second]
+    total[..., first], total[..., second] = u * cos + v * sin, u * sin + v * cos
+    return total
+
+
+def split_fused(name, args, kwargs):
+    """A fused call as its producer's `(name, args, kwargs)` and the quantizer's `(global_scale, kwargs)`."""
+    kwargs = dict(kwargs)
+    layout = {"scale_layout": kwargs.pop("scale_layout", "row")}
+    return (name.removesuffix("_nvfp4"), args[:-1], kwargs), (args[-1], layout)
+
+
+def _check_fused(name, results, args, kwargs):
+    producer, (global_scale, layout) = split_fused(name, args, kwargs)
+    y, *h = verify(*producer)
+    assert_same_bits(results, (*oracles.quantize_nvfp4(y.cpu(), global_scale, **layout), *h))
