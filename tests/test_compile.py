@@ -1,0 +1,160 @@
+"""Under torch.compile. Inductor is slow to start, so it runs only where its own passes are the subject."""
+
+import pytest
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from samples import MUTATED, OPS, QUANTIZERS, ROPES, WIDTH, make_inputs, shape_for
+from tensors import BF16, FP32, dense, lay_out, map_tensors, randn
+from torch._dynamo.testing import CompileCounterWithBackend, EagerAndRecordGraphs
+from verify import as_tuple, assert_same_bits, op, run
+
+import torch_blockops
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    # The caches on disk do not notice a change to an op's fake or backward function.
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+def assert_compiled_call_equals_eager(compiled, name, args, kwargs):
+    expected = run(name, lay_out(dense, args), kwargs)
+    outputs = as_tuple(compiled(*args, **kwargs))
+    assert_same_bits((*outputs, *(args[i] for i in MUTATED.get(name, ()))), expected)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_typed_function_traces_to_its_op_alone(name):
+    backend = EagerAndRecordGraphs()
+    compiled = torch.compile(getattr(torch_blockops, name), backend=backend, fullgraph=True)
+    assert_compiled_call_equals_eager(compiled, name, *make_inputs(name, "cpu"))
+    (graph,) = backend.graphs
+    targets = [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
+    assert [t.removesuffix(".default") for t in targets if "getitem" not in t] == [f"blockops.{name}"]
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [pytest.param(name, {}, id=name) for name in OPS]
+    + [pytest.param(n, {"scale_layout": "swizzled"}, id=f"{n}-swizzled") for n in [*QUANTIZERS, "dequantize_nvfp4"]],
+)
+def test_the_number_of_rows_causes_no_recompile(name, options, device):
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(getattr(torch_blockops, name), backend=backend, fullgraph=True, dynamic=True)
+    counts = []
+    # The first count equals no other size, or Dynamo would tie the two together.
+    for rows in (7, 2, 3, 16, 127, 128, 129, 256, 257, 300):
+        assert_compiled_call_equals_eager(compiled, name, *make_inputs(name, device, shape_for(name, rows), **options))
+        counts.append(backend.frame_count)
+    assert counts[-1] == counts[0] > 0
+
+
+@pytest.mark.parametrize("name", ROPES)
+@pytest.mark.parametrize("flat", [False, True])
+def test_batch_and_length_cause_no_recompile_of_rope(name, flat):
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(getattr(torch_blockops, name), backend=backend, fullgraph=True, dynamic=True)
+    counts = []
+    for batch, length in [(3, 7), (3, 3), (5, 2), (2, 4), (2, 300)]:
+        (*args, positions), kwargs = make_inputs(name, "cpu", (batch, 4, length, WIDTH))
+        assert_compiled_call_equals_eager(
+            compiled, name, (*args, dense(positions.flatten()) if flat else positions), kwargs
+        )
+        counts.append(backend.frame_count)
+    assert counts[-1] == counts[0] > 0
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_empty(name, device):
+    compiled = torch.compile(getattr(torch_blockops, name), backend="aot_eager", fullgraph=True)
+    shape = (3, 4, 0, WIDTH) if name in ROPES else (3, 0, 2560)
+    assert_compiled_call_equals_eager(compiled, name, *make_inputs(name, device, shape))
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_backward(rows, device):
+    def layer(x, residual, weight, g):
+        *_, h = torch_blockops.fused_add_rms_norm_nvfp4(x, residual, weight, g)
+        y, h = torch_blockops.fused_add_rms_norm(x, h, weight)
+        return torch_blockops.rms_norm(torch_blockops.swiglu(y, h), weight)
+
+    (*inputs, g), _ = make_inputs("fused_add_rms_norm_nvfp4", device, (3, rows, WIDTH), FP32)
+    inputs = map_tensors(torch.Tensor.requires_grad_, inputs)
+    grad = randn((3, rows, WIDTH), FP32, device)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    expected = torch.autograd.grad(layer(*inputs, g), inputs, grad)
+    torch.testing.assert_close(torch.autograd.grad(compiled(*inputs, g), inputs, grad), expected)
+
+
+def test_a_bad_argument_is_reported_while_tracing():
+    compiled = torch.compile(torch_blockops.rms_norm, backend="aot_eager", fullgraph=True)
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match=r"blockops\.rms_norm: .*weight"):
+        compiled(torch.ones(2, 8), torch.ones(7))
+
+
+def assert_inductor_equals_eager(function, args):
+    copies = lay_out(torch.clone, args)
+    expected = function(*copies)
+    results = torch.compile(function, fullgraph=True)(*args)
+    assert_same_bits(results, expected)
+    assert [t.stride() for t in results] == [t.stride() for t in expected]
+    assert_same_bits(args, copies)
+
+
+def test_inductor_keeps_the_inplace_add_off_its_other_input(device):
+    def function(x, residual, weight):
+        copy = x.clone()
+        first = torch_blockops.fused_add_rms_norm_inplace(x, copy, weight)
+        return first, copy, torch_blockops.fused_add_rms_norm_inplace(first, residual, weight)
+
+    assert_inductor_equals_eager(function, make_inputs("fused_add_rms_norm", device)[0])
+
+
+@pytest.mark.parametrize("name", [name for name in ROPES if name in MUTATED])
+def test_inductor_with_inplace_rope_on_qkv_slices(name, device):
+    (_, _, *rest), kwargs = make_inputs(name, device)
+
+    def function(qkv, *rest):
+        doubled = qkv * 2
+        for projection in (qkv, doubled):
+            q, k, _ = projection.view(2, 3, 8, WIDTH).transpose(1, 2).split([4, 2, 2], 1)
+            op(name)(q, k, *rest, **kwargs)
+        return (doubled,)
+
+    assert_inductor_equals_eager(function, (randn((2, 3, 8 * WIDTH), BF16, device), *rest))
+
+
+def test_inductor_with_transposed_inputs_and_scales_between_ops(device):
+    def function(q, k, positions, weight):
+        q, k = torch_blockops.apply_rope((q * 2).transpose(1, 2), k.transpose(1, 2), positions)
+        g = torch_blockops.norm_global_scale(weight)
+        data, scales = torch_blockops.rms_norm_nvfp4(q, weight, g, scale_layout="swizzled")
+        decoded = torch_blockops.dequantize_nvfp4(data, scales, g, scale_layout="swizzled")
+        return q, k * 2, scales, decoded, *torch_blockops.quantize_nvfp4(k, torch_blockops.nvfp4_global_scale(k))
+
+    q, k = randn((2, 3, 4, WIDTH), BF16, device), randn((2, 3, 2, WIDTH), BF16, device)
+    positions = torch.randint(0, 50, (2, 3)).to(device)
+    assert_inductor_equals_eager(function, (q, k, positions, randn(WIDTH, BF16, device)))
+
+
+@pytest.mark.gpu
+def test_cold_first_call_under_reduce_overhead():
+    def function(x, residual, weight):
+        y, h = torch_blockops.fused_add_rms_norm(x, residual, weight)
+        g = torch_blockops.nvfp4_global_scale(y)
+        return h, *torch_blockops.swiglu_nvfp4(y, h, g, scale_layout="swizzled")
+
+    compiled = torch.compile(function, fullgraph=True, mode="reduce-overhead")
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for _ in range(4):  # warm-up, capture and two replays
+        args, _ = make_inputs("fused_add_rms_norm", "cuda", (5, 208))  # a width that no other test loads
+        torch.compiler.cudagraph_mark_step_begin()
+        results = [t.cpu() for t in compiled(*args)]
+        assert_same_bits(results, function(*args))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

@@ -1,0 +1,178 @@
+"""Bad arguments are refused alike by the real and the fake op, by name, before anything changes."""
+
+import math
+
+import pytest
+import torch
+from samples import (
+    COMPUTED_ROPES,
+    FUSED,
+    MUTATED,
+    NORMS,
+    OPS,
+    QUANTIZERS,
+    ROPES,
+    TABLE_ROPES,
+    WIDTH,
+    make_inputs,
+)
+from tensors import E4M3, FP16, FP32, map_tensors
+from torch._subclasses.fake_tensor import FakeTensorMode
+from verify import assert_same_bits, op, snapshot
+
+ALL_NORMS = [*NORMS, *FUSED[:2]]
+ADD_NORMS = [name for name in ALL_NORMS if "add" in name]
+SWIGLUS = ["swiglu", "swiglu_nvfp4"]
+DECODER = ["dequantize_nvfp4"]
+
+
+def cast(dtype):
+    return lambda t: t.to(dtype)
+
+
+def zeros(*shape):
+    return lambda t: torch.zeros(shape, device=t.device).to(t.dtype)
+
+
+def expand(t):
+    return t[:1].expand_as(t)
+
+
+def case(ops, id, error, changes, **options):
+    """`changes` maps arguments to a value or to a function of the valid one. The first is to blame."""
+    return [pytest.param(name, error, changes, options, id=f"{name}-{id}") for name in ops]
+
+
+CASES = [
+    *case(["rms_norm", "rms_norm_nvfp4", "quantize_nvfp4", "nvfp4_global_scale"], "int", TypeError, {"x": cast(int)}),
+    *case(["rms_norm", "quantize_nvfp4"], "fp8", TypeError, {"x": cast(E4M3)}),
+    *case(["rms_norm", "rms_norm_nvfp4"], "scalar", ValueError, {"x": zeros()}, weight=None),
+    *case(["quantize_nvfp4"], "scalar", ValueError, {"x": zeros()}),
+    *case(ADD_NORMS, "int", TypeError, {"x": cast(int), "residual": cast(int)}),
+    *case(ADD_NORMS, "residual-dtype", TypeError, {"residual": cast(FP16)}),
+    *case(ADD_NORMS, "residual-narrower", TypeError, {"residual": cast(FP16)}, dtype=FP32),
+    *case(ADD_NORMS, "residual-broadcast", ValueError, {"residual": zeros(1, 3, WIDTH)}),
+    *case(ADD_NORMS, "residual-flat", ValueError, {"residual": zeros(6, WIDTH)}),
+    *case(ALL_NORMS, "weight-int", TypeError, {"weight": cast(int)}),
+    *case(ALL_NORMS, "weight-short", ValueError, {"weight": zeros(WIDTH - 1)}),
+    *case(ALL_NORMS, "weight-broadcast", ValueError, {"weight": zeros(1)}),
+    *case(ALL_NORMS, "weight-rank", ValueError, {"weight": zeros(1, WIDTH)}),
+    *case(ALL_NORMS, "eps-negative", ValueError, {"eps": -1e-6}),
+    *case(ALL_NORMS, "eps-nan", ValueError, {"eps": math.nan}),
+    *case(SWIGLUS, "int", TypeError, {"gate": cast(int), "up": cast(int)}),
+    *case(SWIGLUS, "up-dtype", TypeError, {"up": cast(FP32)}),
+    *case(SWIGLUS, "up-broadcast", ValueError, {"up": zeros(WIDTH)}),
+    *case(ROPES, "int", TypeError, {"q": cast(int), "k": cast(int)}),
+    *case(ROPES, "rank-2", ValueError, {"q": zeros(3, WIDTH), "k": zeros(3, WIDTH)}),
+    *case(ROPES, "rank-5", ValueError, {"q": zeros(1, 2, 4, 3, WIDTH), "k": zeros(1, 2, 2, 3, WIDTH)}),
+    *case(ROPES, "k-dtype", TypeError, {"k": cast(FP16)}),
+    *case(ROPES, "k-rank", ValueError, {"k": zeros(6, 2, WIDTH)}),
+    *case(ROPES, "k-batch", ValueError, {"k": zeros(1, 2, 3, WIDTH)}),
+    *case(ROPES, "k-length", ValueError, {"k": zeros(2, 2, 4, WIDTH)}),
+    *case(ROPES, "k-width", ValueError, {"k": zeros(2, 2, 3, 2 * WIDTH)}),
+    *case(ROPES, "positions-float", TypeError, {"positions": cast(FP32)}),
+    *case(ROPES, "positions-int16", TypeError, {"positions": cast(torch.int16)}),
+    *case(ROPES, "positions-length", ValueError, {"positions": zeros(4)}),
+    *case(ROPES, "positions-transposed", ValueError, {"positions": zeros(3, 2)}),
+    *case(ROPES, "positions-broadcast", ValueError, {"positions": zeros(2, 1)}),
+    *case(ROPES, "positions-packed", ValueError, {"positions": zeros(4)}, shape=(5, 4, WIDTH)),
+    *case(COMPUTED_ROPES, "odd-width", ValueError, {"q": zeros(2, 4, 3, 7), "k": zeros(2, 2, 3, 7)}),
+    *case(COMPUTED_ROPES, "rotary-odd", ValueError, {"rotary_dim": 7}),
+    *case(COMPUTED_ROPES, "rotary-negative", ValueError, {"rotary_dim": -2}),
+    *case(COMPUTED_ROPES, "rotary-wide", ValueError, {"rotary_dim": WIDTH + 2}),
+    *case(COMPUTED_ROPES, "base-zero", ValueError, {"base": 0.0}),
+    *case(COMPUTED_ROPES, "base-nan", ValueError, {"base": math.nan}),
+    *case(COMPUTED_ROPES, "inv-freq-int", TypeError, {"inv_freq": cast(int)}, inv_freq=FP32),
+    *case(COMPUTED_ROPES, "inv-freq-rank", ValueError, {"inv_freq": zeros(1, 64)}, inv_freq=FP32),
+    *case(COMPUTED_ROPES, "inv-freq-wide", ValueError, {"inv_freq": zeros(65)}, inv_freq=FP32),
+    *case(COMPUTED_ROPES, "inv-freq-disagrees", ValueError, {"inv_freq": zeros(8), "rotary_dim": 32}, inv_freq=FP32),
+    *case(TABLE_ROPES, "table-int", TypeError, {"cos": cast(int), "sin": cast(int)}),
+    *case(TABLE_ROPES, "table-wide", ValueError, {"cos": zeros(50, WIDTH), "sin": zeros(50, WIDTH)}),
+    *case(TABLE_ROPES, "table-rank", ValueError, {"cos": zeros(2, 3, 64), "sin": zeros(2, 3, 64)}),
+    *case(TABLE_ROPES, "table-length", ValueError, {"cos": zeros(4, 64), "sin": zeros(4, 64)}, positions=None),
+    *case(TABLE_ROPES, "table-batch", ValueError, {"cos": zeros(3, 3, 64), "sin": zeros(3, 3, 64)}, positions=None),
+    *case(TABLE_ROPES, "sin-dtype", TypeError, {"sin": cast(FP16)}),
+    *case(TABLE_ROPES, "sin-shape", ValueError, {"sin": zeros(49, 64)}),
+    *case(["fused_add_rms_norm_inplace"], "expanded", ValueError, {"residual": expand}),
+    *case([name for name in ROPES if name in MUTATED], "q-expanded", ValueError, {"q": expand}),
+    *case([name for name in ROPES if name in MUTATED], "k-expanded", ValueError, {"k": expand}),
+    *case(QUANTIZERS[:3], "width", ValueError, {"x": zeros(3, 24)}, shape=(3, 24)),
+    *case(["swiglu_nvfp4"], "width", ValueError, {"gate": zeros(3, 24)}, shape=(3, 24)),
+    *case(QUANTIZERS + DECODER, "scale-bf16", TypeError, {"global_scale": cast(torch.bfloat16)}),
+    *case(QUANTIZERS + DECODER, "scale-fp64", TypeError, {"global_scale": cast(torch.float64)}),
+    *case(QUANTIZERS + DECODER, "scale-two", ValueError, {"global_scale": zeros(2)}),
+    *case(QUANTIZERS + DECODER, "scale-empty", ValueError, {"global_scale": zeros(0)}),
+    *case(QUANTIZERS + DECODER, "layout-column", ValueError, {"scale_layout": "column"}),
+    *case(QUANTIZERS, "rule-mse", ValueError, {"scale_rule": "mse"}),
+    *case(QUANTIZERS, "rule-floor", ValueError, {"scale_rule": "floor"}),
+    *case(DECODER, "data-dtype", TypeError, {"data": cast(torch.int8)}),
+    *case(DECODER, "data-width", ValueError, {"data": zeros(2, 3, 68)}),
+    *case(DECODER, "data-scalar", ValueError, {"data": zeros()}),
+    *case(DECODER, "scales-dtype", TypeError, {"scales": cast(FP32)}),
+    *case(DECODER, "scales-width", ValueError, {"scales": zeros(2, 3, 7)}),
+    *case(DECODER, "scales-swizzled-as-row", ValueError, {"scales": zeros(128, 8)}),
+    *case(DECODER, "scales-row-as-swizzled", ValueError, {"scales": zeros(2, 3, 8)}, scale_layout="swizzled"),
+    *case(DECODER, "dtype-int", TypeError, {"dtype": torch.int32}),
+]
+
+
+def by_name(name, args, kwargs):
+    return {**{spec.name: arg for spec, arg in zip(op(name)._schema.arguments, args, strict=False)}, **kwargs}
+
+
+def refusal(name, error, culprit, arguments):
+    with pytest.raises(error, match=rf"^blockops\.{name}: .*\b{culprit}\b") as caught:
+        op(name)(**arguments)
+    return str(caught.value)
+
+
+def fake_refusal(name, error, culprit, arguments):
+    with FakeTensorMode() as mode:
+        fakes = dict(zip(arguments, map_tensors(mode.from_tensor, arguments.values()), strict=True))
+        return refusal(name, error, culprit, fakes)
+
+
+@pytest.mark.parametrize("name, error, changes, options", CASES)
+def test_bad_argument(name, error, changes, options, device):
+    arguments = by_name(name, *make_inputs(name, device, **options))
+    for key, change in changes.items():
+        arguments[key] = change(arguments[key]) if callable(change) else change
+    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    before, culprit = snapshot(tensors), next(iter(changes))
+    message = refusal(name, error, culprit, arguments)
+    assert_same_bits(tensors, before)
+    assert fake_refusal(name, error, culprit, arguments) == message
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if name != "nvfp4_global_scale"])
+def test_each_tensor_on_another_device(name, device):
+    options = {"inv_freq": FP32} if name in COMPUTED_ROPES else {}
+    arguments = by_name(name, *make_inputs(name, device, **options))
+    other = "meta" if device == "cpu" else "cpu"
+    for key in [key for key, value in arguments.items() if isinstance(value, torch.Tensor)][1:]:
+        moved = {**arguments, key: arguments[key].to(other)}
+        message = refusal(name, ValueError, key, moved)
+        assert device in message and other in message
+        assert fake_refusal(name, ValueError, key, moved) == message
+
+
+@pytest.mark.parametrize(
+    "name, change, words",
+    [
+        ("rms_norm", {"weight": torch.ones(127)}, ["127", "128"]),
+        ("swiglu", {"up": torch.ones(2, 3, WIDTH)}, ["float32", "bfloat16"]),
+        ("quantize_nvfp4", {"x": torch.ones(3, 24)}, ["24", "16"]),
+        ("quantize_nvfp4", {"scale_layout": "tiled"}, ["tiled", "row", "swizzled"]),
+    ],
+)
+def test_message_says_what_came_and_what_is_needed(name, change, words):
+    arguments = by_name(name, *make_inputs(name, "cpu")) | change
+    message = refusal(name, (TypeError, ValueError), next(iter(change)), arguments)
+    assert [word for word in words if word not in message] == []
+
+
+@pytest.mark.parametrize("name", TABLE_ROPES)
+def test_table_ops_do_not_guess_the_pairing(name):
+    args, _ = make_inputs(name, "cpu")
+    with pytest.raises(RuntimeError, match="interleaved"):
+        op(name)(*args)

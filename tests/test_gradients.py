@@ -1,0 +1,240 @@
+import oracles
+import pytest
+import torch
+from samples import MUTATED, WIDTH, make_inputs
+from tensors import BF16, FP16, FP32, FP64, KERNEL_DTYPES, dense, lay_out, map_tensors, randn
+from verify import COS_SIN_ERROR, as_tuple, assert_accurate, assert_same_bits, op, run, snapshot, verify
+
+import torch_blockops
+
+FLOAT_OPS = ["rms_norm", "fused_add_rms_norm", "swiglu", "apply_rope", "apply_rope_table"]
+
+
+def leaves(args):
+    return map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), args)
+
+
+def differentiable(args):
+    return [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+
+
+def cotangents(outputs):
+    return [randn(t.shape, t.dtype, t.device) for t in outputs]
+
+
+def assert_gradients_match_fp64(name, args, kwargs, used=slice(None)):
+    """Every gradient is a sum of terms that can cancel, so errors are relative to its largest element."""
+    args, cpu_args = leaves(args), leaves(snapshot(args))
+    outputs = run(name, args, kwargs)[used]
+    exact_outputs = as_tuple(getattr(oracles, name)(*cpu_args, **kwargs))[used]
+    grads = cotangents(outputs)
+    actual = torch.autograd.grad(outputs, differentiable(args), grads, materialize_grads=True)
+    exact_grads = [g.cpu().double() for g in grads]
+    exact = torch.autograd.grad(exact_outputs, differentiable(cpu_args), exact_grads, materialize_grads=True)
+    for a, e in zip(actual, exact, strict=True):
+        largest = e.abs().max().item()
+        assert a.dtype == e.dtype
+        assert_accurate(a, e, largest, slack=COS_SIN_ERROR * largest if name == "apply_rope" else 0.0)
+
+
+@pytest.mark.parametrize(
+    "name, shape, options",
+    [
+        ("rms_norm", (2, 3, 5), {}),
+        ("rms_norm", (5,), dict(eps=0.5, weight_offset=1.0)),
+        ("rms_norm", (3, 5), dict(weight=None, weight_offset=1.0)),
+        ("fused_add_rms_norm", (2, 3, 5), dict(eps=0.5, weight_offset=1.0)),
+        ("fused_add_rms_norm", (3, 5), dict(weight=None)),
+        ("swiglu", (2, 3, 5), {}),
+        ("apply_rope", (2, 3, 2, 4), dict(base=50.0)),
+        ("apply_rope", (2, 1, 2, 6), dict(interleaved=False, rotary_dim=4, scale=1.5)),
+        ("apply_rope", (2, 1, 2, 6), dict(inv_freq=FP64, pairs=2, scale=1.5)),
+        ("apply_rope", (3, 2, 4), dict(inv_freq=FP64, interleaved=False, k_heads=0)),
+        ("apply_rope_table", (2, 1, 2, 4), dict(table=FP64)),
+        ("apply_rope_table", (3, 1, 6), dict(table=FP64, interleaved=True, pairs=2, positions=torch.int32)),
+        ("apply_rope_table", (2, 1, 2, 6), dict(table=FP64, positions=None, pairs=2)),
+        ("apply_rope_table", (3, 1, 4), dict(table=FP64, positions=None)),
+    ],
+)
+def test_gradcheck(name, shape, options, device):
+    args, kwargs = make_inputs(name, device, shape, FP64, **options)
+    assert torch.autograd.gradcheck(lambda *args: run(name, args, kwargs), leaves(args), fast_mode=device == "cuda")
+
+
+@pytest.mark.parametrize("positions", [[1, 1, 0], [[2, 0, 2]], [0, 1, 1, 2, 1, 0], [[0, 1, 1], [2, 1, 0]]], ids=str)
+def test_gradcheck_with_shared_and_repeated_positions(positions, device):
+    q, k = randn((2, 2, 3, 4), FP64, device), randn((2, 1, 3, 4), FP64, device)
+    cos, sin, inv_freq = randn((4, 2), FP64, device), randn((4, 2), FP64, device), randn(2, FP64, device)
+    positions = torch.tensor(positions, device=device)
+
+    def both(q, k, cos, sin, inv_freq):
+        q, k = torch_blockops.apply_rope_table(q, k, cos, sin, positions, interleaved=False)
+        return torch_blockops.apply_rope(q, k, positions, inv_freq=inv_freq)
+
+    assert torch.autograd.gradcheck(both, leaves((q, k, cos, sin, inv_freq)), fast_mode=device == "cuda")
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (1, 3, 2)])
+def test_gradcheck_with_a_table_shared_by_the_batch(shape, device):
+    args = leaves([randn(size, FP64, device) for size in [(2, 2, 3, 4), (2, 1, 3, 4), shape, shape]])
+    assert torch.autograd.gradcheck(
+        lambda *args: torch_blockops.apply_rope_table(*args, interleaved=True), args, fast_mode=device == "cuda"
+    )
+
+
+@pytest.mark.parametrize("name", FLOAT_OPS)
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_low_precision_gradients(name, dtype, device):
+    assert_gradients_match_fp64(name, *make_inputs(name, device, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("rms_norm", dict(shape=(2000, WIDTH))),
+        ("fused_add_rms_norm", dict(residual=FP32)),
+        ("fused_add_rms_norm", dict(weight=FP32, weight_offset=1.0)),
+        ("apply_rope", dict(inv_freq=FP32, scale=1.25)),
+        ("apply_rope_table", dict(shape=(300, 4, WIDTH), table=BF16)),
+    ],
+)
+def test_gradients_with_mixed_dtypes_and_long_sums(name, options, device):
+    assert_gradients_match_fp64(name, *make_inputs(name, device, **options))
+
+
+def test_gradient_at_long_positions(device):
+    (q, k, positions), kwargs = make_inputs("apply_rope", device, dtype=FP32)
+    assert_gradients_match_fp64("apply_rope", (q, k, 2**20 - positions), kwargs)
+
+
+def test_swiglu_gradient_of_saturated_gates(device):
+    (gate, up), kwargs = make_inputs("swiglu", device)
+    assert_gradients_match_fp64("swiglu", ((gate * 150).clamp(-300, 300), up), kwargs)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_weight_gradient_has_the_weights_dtype(autocast, device):
+    for weight in (BF16, FP32, FP16):
+        with torch.autocast(device, BF16, enabled=autocast):
+            verify("rms_norm", *make_inputs("rms_norm", device, weight=weight))
+            assert_gradients_match_fp64("rms_norm", *make_inputs("rms_norm", device, weight=weight))
+
+
+@pytest.mark.parametrize("name", ["fused_add_rms_norm", "apply_rope", "apply_rope_table"])
+@pytest.mark.parametrize("used", [slice(0, 1), slice(1, 2)], ids=["first", "second"])
+def test_gradient_on_one_output_alone(name, used, device):
+    assert_gradients_match_fp64(name, *make_inputs(name, device), used=used)
+
+
+@pytest.mark.parametrize("name", FLOAT_OPS)
+def test_one_input_alone_requires_grad(name, device):
+    plain, kwargs = make_inputs(name, device)
+    args = leaves(plain)
+    outputs = run(name, args, kwargs)
+    grads = cotangents(outputs)
+    for i in [i for i, arg in enumerate(args) if arg.requires_grad]:
+        expected = torch.autograd.grad(outputs, args[i], grads, retain_graph=True)
+        results = run(name, (*plain[:i], args[i], *plain[i + 1 :]), kwargs)
+        loss = sum((t * g).sum() for t, g in zip(results, grads, strict=True))
+        assert_same_bits(torch.autograd.grad(loss, args[i]), expected)
+
+
+@pytest.mark.parametrize("name", FLOAT_OPS)
+def test_gradient_of_a_sum_has_stride_zero(name, device):
+    args, kwargs = make_inputs(name, device)
+    args = leaves(args)
+    outputs = run(name, args, kwargs)
+    ones = [torch.ones_like(t) for t in outputs]
+    expected = torch.autograd.grad(outputs, differentiable(args), ones, retain_graph=True)
+    assert_same_bits(torch.autograd.grad(sum(t.sum() for t in outputs), differentiable(args)), expected)
+
+
+@pytest.mark.parametrize("name", FLOAT_OPS)
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_backward_changes_neither_its_gradients_nor_its_inputs(name, dtype, device):
+    args, kwargs = make_inputs(name, device, dtype=dtype)
+    args = leaves(args)
+    outputs = run(name, args, kwargs)
+    grads = cotangents(outputs)
+    before = snapshot([*args, *outputs, *grads])
+    first = snapshot(torch.autograd.grad(outputs, differentiable(args), grads, retain_graph=True))
+    assert_same_bits(torch.autograd.grad(outputs, differentiable(args), grads), first)
+    assert_same_bits([*args, *outputs, *grads], before)
+
+
+def test_two_norms_share_one_gradient(device):
+    a, b = leaves([randn((6, WIDTH), BF16, device) for _ in range(2)])
+    grad = randn((6, WIDTH), BF16, device)
+    expected = [torch.autograd.grad(torch_blockops.rms_norm(t), t, grad.clone())[0] for t in (a, b)]
+    (torch_blockops.rms_norm(a) + torch_blockops.rms_norm(b)).backward(grad)
+    assert_same_bits((a.grad, b.grad), expected)
+
+
+@pytest.mark.parametrize("name", FLOAT_OPS)
+def test_empty_input_gives_gradients_of_zeros(name, device):
+    args, kwargs = make_inputs(name, device, (3, 4, 0, WIDTH) if "rope" in name else (3, 0, 2560))
+    inputs = differentiable(args := leaves(args))
+    grads = torch.autograd.grad(sum(t.sum() for t in run(name, args, kwargs)), inputs)
+    assert_same_bits(grads, [torch.zeros_like(t) for t in inputs])
+
+
+@pytest.mark.parametrize(
+    "name", ["nvfp4_global_scale", "quantize_nvfp4", "dequantize_nvfp4", "rms_norm_nvfp4", "swiglu_nvfp4"]
+)
+def test_codes_and_scales_carry_no_gradient(name, device):
+    args, kwargs = make_inputs(name, device)
+    assert not any(t.requires_grad for t in run(name, leaves(args), kwargs))
+
+
+@pytest.mark.parametrize("residual", [BF16, FP32])
+def test_h_of_a_fused_quantizer_is_differentiable(residual, device):
+    args = leaves(make_inputs("fused_add_rms_norm_nvfp4", device, residual=residual)[0])
+    data, scales, h = torch_blockops.fused_add_rms_norm_nvfp4(*args)
+    assert not data.requires_grad and not scales.requires_grad
+    (grad,) = cotangents([h])
+    expected = grad.to(BF16), grad, torch.zeros_like(args[2]), torch.zeros_like(args[3])
+    assert_same_bits(torch.autograd.grad(h, args, grad, materialize_grads=True), expected)
+
+
+def inplace_inputs(name, device):
+    return make_inputs(name, device, **({"inv_freq": FP32} if name == "apply_rope_inplace" else {}))
+
+
+@pytest.mark.parametrize("name", MUTATED)
+def test_inplace_op_refuses_any_input_that_autograd_records(name, device):
+    args, kwargs = inplace_inputs(name, device)
+    before = snapshot(args)
+    for i, leaf in enumerate(leaves(args)):
+        if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
+            for recorded in (leaf, leaf * 1):
+                with pytest.raises((RuntimeError, ValueError), match=rf"^blockops\.{name}: "):
+                    op(name)(*args[:i], recorded, *args[i + 1 :], **kwargs)
+    assert_same_bits(args, before)
+
+
+@pytest.mark.parametrize("name", MUTATED)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inplace_op_runs_while_autograd_is_off(name, mode, device):
+    outside, kwargs = inplace_inputs(name, device)
+    with mode():
+        verify(name, leaves(outside), kwargs)
+        verify(name, lay_out(dense, outside), kwargs)
+
+
+@pytest.mark.parametrize("name", MUTATED)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_inplace_op_bumps_the_versions_of_what_it_changes(name, mode, device):
+    args, kwargs = make_inputs(name, device)
+    versions = [t._version for t in args]
+    with mode():
+        run(name, args, kwargs)
+    assert tuple(i for i, t in enumerate(args) if t._version != versions[i]) == MUTATED[name]
+
+
+@pytest.mark.parametrize("name", MUTATED)
+def test_backward_notices_that_a_saved_tensor_was_overwritten(name, device):
+    args, kwargs = make_inputs(name, device)
+    loss = (torch.ones((), device=device, requires_grad=True) * args[MUTATED[name][-1]]).sum()
+    run(name, args, kwargs)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

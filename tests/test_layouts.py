@@ -1,0 +1,136 @@
+"""Strides, offsets and alignment never change a result."""
+
+import pytest
+import torch
+from samples import MUTATED, OPS, QUANTIZERS, ROPES, WIDTH, make_inputs, shape_for
+from tensors import (
+    BF16,
+    FILLER,
+    dense,
+    every_other,
+    gapped,
+    lay_out,
+    misaligned,
+    odd_stride,
+    permuted,
+    randn,
+    sliced,
+    transposed,
+)
+from verify import assert_same_bits, bits, run, verify
+
+ROW_OPS = [name for name in OPS if name not in ROPES]
+
+
+def assert_bits_of_the_dense_call(name, args, kwargs):
+    # The dense call comes first, so that a kernel cached for aligned inputs would be reused wrongly.
+    expected = run(name, lay_out(dense, args), kwargs)
+    results = run(name, args, kwargs)
+    assert_same_bits(results, expected)
+    if name not in ROPES:
+        assert all(t.is_contiguous() for t in results[: len(results) - len(MUTATED.get(name, ()))])
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("layout", [sliced, misaligned, odd_stride, every_other, transposed, permuted, gapped])
+def test_every_input_in_a_layout(name, layout, device):
+    assert_bits_of_the_dense_call(name, *make_inputs(name, device, layout=layout))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_each_input_with_strides_of_its_own(name, device):
+    args, kwargs = make_inputs(name, device)
+    for i, arg in enumerate(args):
+        for layout in (sliced, permuted) if arg.ndim else ():
+            assert_bits_of_the_dense_call(name, (*args[:i], layout(arg), *args[i + 1 :]), kwargs)
+
+
+@pytest.mark.parametrize("name", ["fused_add_rms_norm", "swiglu", "apply_rope_table", "dequantize_nvfp4"])
+def test_one_misaligned_input_among_aligned_ones(name, device):
+    args, kwargs = make_inputs(name, device)
+    for i, arg in enumerate(args):
+        if arg.ndim:
+            assert_bits_of_the_dense_call(name, (*args[:i], misaligned(arg), *args[i + 1 :]), kwargs)
+
+
+@pytest.mark.parametrize("name", ROW_OPS)
+@pytest.mark.parametrize("leading", [(2, 3, 4), (2, 3, 2, 3, 2)])
+@pytest.mark.parametrize("layout", [gapped, permuted])
+def test_leading_dimensions_that_do_not_merge(name, leading, layout, device):
+    assert_bits_of_the_dense_call(name, *make_inputs(name, device, (*leading, WIDTH), layout=layout))
+
+
+@pytest.mark.parametrize("name", [*QUANTIZERS, "dequantize_nvfp4"])
+@pytest.mark.parametrize("layout", [permuted, transposed])
+def test_swizzled_scales_follow_the_logical_order_of_rows(name, layout, device):
+    assert_bits_of_the_dense_call(name, *make_inputs(name, device, (5, 29, 80), layout=layout, scale_layout="swizzled"))
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if name not in MUTATED])
+@pytest.mark.parametrize("dim", [0, -1])
+def test_expanded_inputs(name, dim, device):
+    args, kwargs = make_inputs(name, device)
+    assert_bits_of_the_dense_call(name, lay_out(lambda t: t.narrow(dim, 0, 1).expand_as(t), args), kwargs)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_stride_of_a_single_row_is_ignored(name, device):
+    def stray_stride(t):
+        return t.as_strided(t.shape, (3, *t.stride()[1:])) if len(t) == 1 else t
+
+    assert_bits_of_the_dense_call(name, *make_inputs(name, device, shape_for(name, 1), layout=stray_stride))
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "fused_add_rms_norm", "swiglu"])
+def test_rows_after_the_first_of_an_odd_width(name, device):
+    args, kwargs = make_inputs(name, device, (6, 127))
+    assert_bits_of_the_dense_call(name, [t[1:] if t.ndim == 2 else t for t in args], kwargs)
+
+
+def test_norm_of_the_heads_of_a_projection(device):
+    q = randn((3, 6144), BF16, device)[:, :4096].view(3, 32, 128)
+    assert_bits_of_the_dense_call("rms_norm", (q, randn(128, BF16, device)), {})
+
+
+@pytest.mark.parametrize("name", MUTATED)
+@pytest.mark.parametrize("layout", [sliced, misaligned, odd_stride, every_other, gapped])
+def test_inplace_ops_write_nothing_outside_the_view(name, layout, device):
+    args, kwargs = make_inputs(name, device, layout=layout)
+    verify(name, args, kwargs)
+    for i in MUTATED[name]:
+        bits(args[i]).fill_(-1)
+        assert (torch.empty(0, dtype=torch.uint8, device=device).set_(args[i].untyped_storage()) == FILLER).all()
+
+
+@pytest.mark.parametrize("name", ROW_OPS)
+@pytest.mark.parametrize("shape", [(3, 0, 2560), (0, 16), (3, 0)])
+def test_empty(name, shape, device):
+    verify(name, *make_inputs(name, device, shape))
+
+
+@pytest.mark.parametrize("name", [*QUANTIZERS, "dequantize_nvfp4"])
+@pytest.mark.parametrize("shape", [(3, 0, 2560), (3, 0)])
+def test_empty_swizzled(name, shape, device):
+    verify(name, *make_inputs(name, device, shape, scale_layout="swizzled"))
+
+
+@pytest.mark.parametrize("name", ROPES)
+@pytest.mark.parametrize("shape", [(0, 4, 3, WIDTH), (0, 4, WIDTH), (2, 0, 3, WIDTH)])
+def test_empty_rope(name, shape, device):
+    verify(name, *make_inputs(name, device, shape))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("layout", [dense, sliced, permuted, gapped, misaligned])
+def test_an_op_allocates_only_its_outputs(name, layout):
+    shape = (8, 4, 32, WIDTH) if name in ROPES else (8, 32, WIDTH)
+    args, kwargs = make_inputs(name, "cuda", shape, layout=layout)
+    run(name, args, kwargs)
+    torch.cuda.reset_peak_memory_stats()
+    results = run(name, args, kwargs)
+    # The results are still held, so the peak exceeds the present only by temporaries.
+    temporaries = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert temporaries < args[0].nbytes // 2
+    for t in results[: len(results) - len(MUTATED.get(name, ()))]:
+        assert t.untyped_storage().nbytes() == t.nbytes
