@@ -1,0 +1,172 @@
+"""Streams, graphs and launches."""
+
+import json
+
+import pytest
+import torch
+from samples import MANY_ROWS, OPS, WIDTH, make_inputs, shape_for
+from tensors import BF16, dense, lay_out, permuted, randn, sliced
+from verify import as_tuple, assert_same_bits, op, run, snapshot, verify
+
+pytestmark = pytest.mark.gpu
+
+
+def hold_the_stream(cycles=20_000_000):
+    """Keeps the current stream busy, so that what is launched next queues up."""
+    torch.cuda._sleep(cycles)
+
+
+def overwrite(targets, sources):
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def other_inputs(name, shape=None):
+    """Inputs and their results. The global scale differs from the default one too."""
+    args, kwargs = make_inputs(name, "cuda", shape)
+    args = tuple(t if t.ndim else t * 1.5 for t in args)
+    return args, run(name, lay_out(dense, args), kwargs)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_runs_on_the_current_stream(name):
+    args, kwargs = make_inputs(name, "cuda")
+    fresh, expected = other_inputs(name)
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda.synchronize()
+        run(name, args, kwargs)  # allocating for a new stream may synchronize
+        hold_the_stream()
+        overwrite(args, fresh)  # a kernel on another stream would run before this
+        results = run(name, args, kwargs)
+    torch.cuda.synchronize()
+    assert_same_bits(results, expected)
+
+
+def test_global_scales_on_several_streams_share_no_state():
+    inputs = [randn((MANY_ROWS, WIDTH), BF16, "cuda") * 2**i for i in range(4)]
+    expected = [op("nvfp4_global_scale")(x) for x in inputs]
+    streams, results = [torch.cuda.Stream() for _ in inputs], []
+    hold_the_stream()
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream())
+    for _ in range(10):
+        for stream, x in zip(streams, inputs, strict=True):
+            with torch.cuda.stream(stream):
+                results.append(op("nvfp4_global_scale")(x))
+    torch.cuda.synchronize()
+    assert_same_bits(results, expected * 10)
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("rows", [6, MANY_ROWS])
+def test_graph_replay_reads_the_new_inputs(name, rows):
+    args, kwargs = make_inputs(name, "cuda", shape_for(name, rows))
+    run(name, args, kwargs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run(name, args, kwargs)
+    for _ in range(3):
+        fresh, expected = other_inputs(name, shape_for(name, rows))
+        overwrite(args, fresh)
+        graph.replay()
+        assert_same_bits(results, expected)
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_no_host_synchronization(name):
+    args, kwargs = make_inputs(name, "cuda")
+    expected = run(name, lay_out(dense, args), kwargs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = run(name, args, kwargs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_bits(results, expected)
+
+
+def chain(x, weight, positions, after_each=lambda: None):
+    """Every op, each reading what the one before wrote or overwriting what it read, with no other kernel between.
+
+    Weights, tables and scales come from the kernel before too, since those are tempting to load early.
+    """
+    results, tokens = [], len(positions)
+
+    def step(name, *args, **kwargs):
+        outputs = as_tuple(op(name)(*args, **kwargs))
+        after_each()
+        results.extend(outputs)
+        return outputs
+
+    for _ in range(2):
+        (a,) = step("rms_norm", x, weight)
+        y, h = step("fused_add_rms_norm", a, x, a[-1])
+        (b,) = step("swiglu", y, h)
+        (c,) = step("fused_add_rms_norm_inplace", b, h, b[-1])
+        (d,) = step("rms_norm", h, c[-1])
+        q, k = d.view(tokens, 4, WIDTH), c.view(tokens, 4, WIDTH)[:, :2]
+        cos, sin = d[-tokens:].chunk(2, -1)
+        q, k = step("apply_rope_table", q, k, cos, sin, interleaved=False)
+        step("apply_rope_inplace", q, k, positions)
+        q2, _ = step("apply_rope", q, k, positions)
+        step("apply_rope_table_inplace", q, k, *q2[:, -1].chunk(2, -1), interleaved=False)
+        (e,) = step("rms_norm", q.view(-1, WIDTH), weight)
+        (g,) = step("nvfp4_global_scale", e)
+        (e,) = step("dequantize_nvfp4", *step("quantize_nvfp4", e, g), g)
+        (e,) = step("dequantize_nvfp4", *step("rms_norm_nvfp4", e, weight, g), g)
+        (e,) = step("dequantize_nvfp4", *step("swiglu_nvfp4", e, a, g), g)
+        (x,) = step("dequantize_nvfp4", *step("fused_add_rms_norm_nvfp4", e, x, weight, g)[:2], g)
+    return results
+
+
+@pytest.mark.parametrize("tokens", [4, 16384])
+@pytest.mark.parametrize("captured", [False, True], ids=["queued", "captured"])
+def test_dependent_ops_back_to_back(tokens, captured):
+    # With programmatic dependent launch, a kernel starts while the one before it is still running.
+    x, weight = torch.randn(4 * tokens, WIDTH, dtype=BF16, device="cuda"), randn(WIDTH, BF16, "cuda")
+    positions = torch.arange(tokens, device="cuda")
+    chain(x, weight, positions)
+    if captured:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = chain(x, weight, positions)
+    for _ in range(3):
+        x.normal_()  # or an early read could find the right values left in memory
+        if captured:
+            graph.replay()
+        else:
+            hold_the_stream()
+            results = chain(x, weight, positions)
+        torch.cuda.synchronize()
+        assert results[-1].isfinite().all() and results[-1].any()
+        assert_same_bits(results, chain(x, weight, positions, torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_launches_our_kernel_and_nothing_else(name, tmp_path):
+    calls = [make_inputs(name, "cuda", layout=layout) for layout in (dense, sliced, permuted)]
+    calls.append(make_inputs(name, "cuda", shape_for(name, MANY_ROWS)))
+    for call in calls:
+        run(name, *call)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in calls:
+            run(name, *call)
+        torch.cuda.synchronize()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    launched = [event["name"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
+    assert [kernel for kernel in launched if "blockops" not in kernel] == []
+    # A reduction over the whole tensor may take a second pass.
+    assert len(calls) <= len(launched) <= len(calls) * (2 if name == "nvfp4_global_scale" else 1)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("name", OPS)
+def test_runs_on_the_tensors_own_device(name):
+    args, kwargs = make_inputs(name, "cuda:0")
+    moved = [t.to("cuda:1") for t in args]
+    expected = snapshot(run(name, args, kwargs))
+    assert_same_bits(verify(name, moved, kwargs), expected)
+    assert torch.cuda.current_device() == 0

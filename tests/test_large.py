@@ -1,0 +1,122 @@
+"""Offsets past 32 bits, and sizes past the limits of a grid. No test holds more than 12 GB."""
+
+import pytest
+import torch
+from samples import OPS, QUANTIZERS, ROPES, TABLE_ROWS, make_inputs, shape_for
+from tensors import BF16, E4M3, FP16, dense, gapped, lay_out
+from verify import assert_same_bits, run, verify
+
+import torch_blockops
+
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
+
+ROWS, WIDTH = 2**22 + 1, 512  # one row more than 2^31 elements
+
+
+@pytest.fixture(autouse=True)
+def return_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+def normal(*shape, dtype=FP16):
+    return torch.empty(shape, dtype=dtype, device="cuda").normal_()
+
+
+def random_bytes(low, high, *shape):
+    return torch.randint(low, high, shape, dtype=torch.uint8, device="cuda")
+
+
+def assert_rows_are_right(name, args, kwargs):
+    """Checks the first and last rows, and those around the middle, where a byte offset passes 2^31."""
+    rows = len(args[0])
+
+    def sample(t):
+        if t.ndim == 0 or len(t) != rows:
+            return t
+        pieces = [t[:100], t[rows // 2 - 50 : rows // 2 + 50], t[-100:]]
+        return torch.cat([piece.view(torch.uint8) for piece in pieces]).view(t.dtype)
+
+    expected = verify(name, [sample(t) for t in args], kwargs)
+    assert_same_bits([sample(t) for t in run(name, args, kwargs)], expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["rms_norm", "fused_add_rms_norm", "fused_add_rms_norm_inplace", "swiglu", *QUANTIZERS]
+)
+def test_more_than_2_to_the_31_elements(name):
+    def overlapping_rows():
+        return normal(8 * ROWS + WIDTH).as_strided((ROWS, WIDTH), (8, 1))
+
+    # To save memory at most one input is dense, and none where there are two full-size outputs.
+    args, kwargs = make_inputs(name, "cuda", (1, WIDTH), FP16)
+    large = [overlapping_rows() for t in args if t.ndim == 2]
+    if name != "fused_add_rms_norm":
+        large[-1] = normal(ROWS, WIDTH)
+    assert_rows_are_right(name, (*large, *args[len(large) :]), kwargs)
+
+
+@pytest.mark.parametrize("name", ROPES)
+def test_rope_on_more_than_2_to_the_31_elements(name):
+    tokens = 2**19 + 1
+    (_, _, *tables, _), kwargs = make_inputs(name, "cuda")
+    q, k = normal(tokens, 32, 128, dtype=BF16), normal(tokens, 1, 128, dtype=BF16)
+    assert_rows_are_right(name, (q, k, *tables, torch.randint(0, TABLE_ROWS, (tokens,), device="cuda")), kwargs)
+
+
+def test_decoding_more_than_2_to_the_31_elements():
+    data, scales = random_bytes(0, 256, ROWS, WIDTH // 2), random_bytes(0x08, 0x7F, ROWS, WIDTH // 16)
+    assert_rows_are_right("dequantize_nvfp4", (data, scales.view(E4M3), torch.tensor(0.003, device="cuda")), {})
+
+
+def test_global_scale_sees_the_last_of_more_than_2_to_the_31_elements():
+    x = normal(ROWS, WIDTH)
+    x[-1, -1] = -5376.0
+    assert torch_blockops.nvfp4_global_scale(x).item() == 2.0
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("rows, stride", [(2, 2**31), (3, 2**30)], ids=["stride-2^31", "offset-2^31"])
+def test_huge_strides(name, rows, stride):
+    buffer = torch.empty(2**32 + 2**20, dtype=torch.uint8, device="cuda")
+    starts = iter(range(0, 2**20, 2**16))
+
+    def far_apart(t):
+        if len(t) != rows or t.element_size() > 2:
+            return t
+        view = buffer[next(starts) :].view(t.dtype).as_strided(t.shape, (stride, *t.stride()[1:]))
+        for row in range(rows):
+            view[row].copy_(t[row])
+        return view
+
+    args, kwargs = make_inputs(name, "cuda", shape_for(name, rows))
+    if name == "nvfp4_global_scale":
+        args[0][-1, -1] = 100.0
+    expected = run(name, lay_out(dense, args), kwargs)
+    assert_same_bits(run(name, lay_out(far_apart, args), kwargs), expected)
+
+
+@pytest.mark.parametrize("name", ["apply_rope", "apply_rope_table_inplace"])
+@pytest.mark.parametrize("shape", [(65536, 2, 1, 8), (1, 2, 65537, 8), (1, 65537, 1, 8)])
+def test_rope_past_the_grid_limits(name, shape):
+    verify(name, *make_inputs(name, "cuda", shape, k_heads=1))
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "swiglu"])
+@pytest.mark.parametrize("shape", [(65537, 2, 8), (2, 65537, 8)])
+def test_leading_dimensions_past_the_grid_limits(name, shape):
+    verify(name, *make_inputs(name, "cuda", shape, layout=gapped))
+
+
+@pytest.mark.parametrize("name", QUANTIZERS)
+def test_swizzled_tiles_past_the_grid_limits(name):
+    rows = 65535 * 128 + 1
+    args, kwargs = make_inputs(name, "cuda", (1, 128), scale_layout="swizzled")
+    args = [normal(rows, 128, dtype=BF16) if t.ndim == 2 else t for t in args]
+    data, scales, *_ = run(name, args, kwargs)
+    # The last 385 rows start on a tile, so their scales are the last four tiles.
+    expected = verify(name, [t[-385:] if t.ndim == 2 else t for t in args], kwargs)
+    assert_same_bits((data[-385:], scales[-512:]), expected[:2])
+    if name == "quantize_nvfp4":
+        decoded = torch_blockops.dequantize_nvfp4(data, scales, args[-1], **kwargs)
+        assert_same_bits(decoded[-385:], verify("dequantize_nvfp4", (*expected, args[-1]), kwargs))
