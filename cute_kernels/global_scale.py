@@ -1,7 +1,6 @@
 """NVFP4's global scale: blocks find their largest finite magnitude, then one block combines them."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,30 +39,30 @@ class GlobalScaleKernel:
     tile: Tile
 
     def argument_types(self) -> list[Any]:
-        """The operand's, then the addresses of the partial results and of the scale."""
+        """The addresses of the scale and of the blocks' results, and then the operand's."""
         return [Int64] * (self.operands.argument_count + 2)
 
     @cute.jit
     def __call__(self, stream: Any, arguments: tuple) -> None:
-        tiles = ceil_div(self.operands.row_count(arguments), self.tile.rows) * self.tile.spans
+        tiles = ceil_div(self.operands.row_count(arguments[2:]), self.tile.rows) * self.tile.spans
         blocks = Int32(cutlass.min(tiles, _MOST_BLOCKS))
         overlap = self.architecture.overlaps_launches
         self.blockops_largest_by_block(arguments, tiles).launch(
             grid=[blocks, 1, 1], block=[self.tile.block_threads, 1, 1], stream=stream, use_pdl=overlap
         )
-        self.blockops_global_scale(arguments[-2], blocks, arguments[-1]).launch(
+        self.blockops_global_scale(arguments[1], blocks, arguments[0]).launch(
             grid=[1, 1, 1], block=[_COMBINING_THREADS, 1, 1], stream=stream, use_pdl=overlap
         )
 
     @cute.kernel
     def blockops_largest_by_block(self, arguments: tuple, tiles: Int64) -> None:
-        self._trace_blocks(arguments, tiles)
+        self._trace_blocks(_floats(arguments[1], _MOST_BLOCKS), arguments[2:], tiles)
 
     @cute.kernel
     def blockops_global_scale(self, partials: Int64, count: Int32, scale: Int64) -> None:
         self._trace_combination(_floats(partials, _MOST_BLOCKS), count, _floats(scale, 1))
 
-    def _trace_blocks(self, arguments: Sequence[Int64], tiles: Int64) -> None:
+    def _trace_blocks(self, partials: cute.Tensor, arguments: Sequence[Int64], tiles: Int64) -> None:
         (x,) = self.operands.bind(iter(arguments))
         assert x is not None
         row_count, block = self.operands.row_count(arguments), cute.arch.block_idx()[0]
@@ -77,13 +76,14 @@ class GlobalScaleKernel:
 
         await_earlier_kernels(self.architecture)
         repeat(Int64(block), tiles, _MOST_BLOCKS, take)
-        partials = _floats(arguments[-2], _MOST_BLOCKS)
         _write_largest(largest[0], self.tile.block_threads, functools.partial(partials.__setitem__, block))
 
     def _trace_combination(self, partials: cute.Tensor, count: Int32, scale: cute.Tensor) -> None:
         await_earlier_kernels(self.architecture)
         thread = cute.arch.thread_idx()[0]
-        values = [partials[cutlass.min(start + thread, count - 1)] for start in range(0, _MOST_BLOCKS, _COMBINING_THREADS)]
+        values = [
+            partials[cutlass.min(start + thread, count - 1)] for start in range(0, _MOST_BLOCKS, _COMBINING_THREADS)
+        ]
         largest = functools.reduce(ptx.larger, values)
         _write_largest(largest, _COMBINING_THREADS, lambda value: scale.__setitem__(0, nvfp4.global_scale_of(value)))
 
@@ -91,14 +91,14 @@ class GlobalScaleKernel:
 @functools.lru_cache(maxsize=1024)
 def _plan(geometry: Any, device_index: int) -> tuple[Callable[..., None], list[int]]:
     dtype, shape = geometry[:2]
-    few = math.prod(shape) < tiling.FEW_VALUES
-    tile = tiling.for_elementwise(shape[-1] if shape else 1, VECTOR_BYTES // dtype.itemsize, few)
+    tile = tiling.for_elementwise(shape[-1] if shape else 1, VECTOR_BYTES // dtype.itemsize, 4, block_threads=256)
     operands, arguments = RowOperands.plan([geometry], [Role.INPUT_ROWS])
     return cache.load(GlobalScaleKernel(device.architecture(device_index), operands, tile)), arguments
 
 
-def launch(x: torch.Tensor, scale: torch.Tensor) -> None:
-    (geometry,), (address,) = describe([x])
+def launch(x: torch.Tensor, scale: torch.Tensor) -> device.Launch | None:
+    """Return the launch, unless there was none or it took a copy."""
+    (geometry,) = describe([x])
     assert geometry is not None
     if x.numel() == 0:
         scale.fill_(1.0)
@@ -106,5 +106,5 @@ def launch(x: torch.Tensor, scale: torch.Tensor) -> None:
         launch(x.contiguous(), scale)
     else:
         function, arguments = _plan(geometry, x.get_device())
-        partials = scale.new_empty(_MOST_BLOCKS)
-        device.call(function, x.get_device(), address, *arguments, partials.data_ptr(), scale.data_ptr())
+        return device.run(function, (scale, scale.new_empty(_MOST_BLOCKS), x), *arguments)
+    return None

@@ -75,6 +75,8 @@ class RowKernel:
             self.producer.produce(lane, emit, ELEMENT_TYPES[self.dtype], *inputs)
 
         if self.prefetch is not None:
+            if "B" in self.tile.flags:
+                when(lane.row < self.prefetch, lambda: self.producer.prefetch(lane, *inputs))
             self.producer.prefetch(lane, *inputs, ahead=self.prefetch)
         await_earlier_kernels(self.architecture)
         when(self.encoder.row_multiple() == 1 or lane.row - lane.row_in_block < row_count, work)
@@ -106,28 +108,32 @@ def _plan(
     vector = VECTOR_BYTES // (reduced_dtype or dtype).itemsize
     few = math.prod(shape) * producer.packing < tiling.FEW_VALUES
     if reduced_dtype is None:
-        tile = tiling.for_elementwise(width, encoder.chunk or vector, few)
+        tile = tiling.for_elementwise(width, encoder.chunk or vector, 1 if few else producer.packing)
     else:
         tile = tiling.for_reduction(width, vector, encoder.chunk or vector)
     operands, arguments = RowOperands.plan(geometries, roles)
     architecture = device.architecture(device_index)
     spans_in_grid = tile.spans if reduced_dtype is None else 1
-    prefetch = tiling.prefetch(few) if architecture.overlaps_launches else None
+    prefetch = (
+        tiling.prefetch(0 if few or (encoder.chunk is None and (reduced_dtype or producer.packing > 1)) else None)
+        if architecture.overlaps_launches
+        else None
+    )
     kernel = RowKernel(architecture, producer, encoder, dtype, operands, tile, spans_in_grid, prefetch)
     return _Plan(cache.load(kernel), arguments)
 
 
-def launch(producer: StageCall, encoder: StageCall) -> None:
+def launch(producer: StageCall, encoder: StageCall) -> device.Launch | None:
+    """Return the launch, unless there was none or it took copies."""
     tensors: tuple[Any, ...] = producer[1] + encoder[1]
-    geometries, addresses = describe(tensors)
-    device_index = tensors[0].get_device()
-    function, arguments, to_copy = _plan(producer[0], encoder[0], geometries, device_index)
+    function, arguments, to_copy = _plan(producer[0], encoder[0], describe(tensors), tensors[0].get_device())
     if function is not None:
-        device.call(function, device_index, *addresses, *arguments, *producer[2], *encoder[2])
-    elif to_copy:
-        # By identity, since a tensor that is updated in place comes as both an input and an output.
-        copies = {id(tensor): tensor.contiguous() for tensor in {tensors[index] for index, _ in to_copy}}
-        launch(*((name, tuple(copies.get(id(t), t) for t in own), scalars) for name, own, scalars in (producer, encoder)))
+        return device.run(function, tensors, *arguments, *producer[2], *encoder[2])
+    if to_copy:
+        # Tensors hash by identity, so one that is both an input and an output gets one copy.
+        copies = {tensor: tensor.contiguous() for tensor in {tensors[index] for index, _ in to_copy}}
+        launch(*((name, tuple(copies.get(t, t) for t in own), scalars) for name, own, scalars in (producer, encoder)))
         for index, role in to_copy:
             if role is Role.OUTPUT_ROWS:
-                tensors[index].copy_(copies[id(tensors[index])])
+                tensors[index].copy_(copies[tensors[index]])
+    return None

@@ -53,6 +53,11 @@ def select(condition: Any, a: Any, b: Any) -> Any:
     return type(a)(cutlass.select_(condition, a, b))
 
 
+def keep_loads_together() -> None:
+    """Stops the assembler from saving registers by moving the loads above down to their first use."""
+    cute.arch.sync_warp()
+
+
 def await_earlier_kernels(architecture: Architecture) -> None:
     """Must precede every load and store, since a kernel may start while the one before it is still running."""
     if architecture.overlaps_launches:

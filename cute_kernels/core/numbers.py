@@ -8,6 +8,7 @@ import torch
 from cutlass import Float32, Uint32, cute
 
 from cute_kernels.core import ptx
+from cute_kernels.runtime.device import Architecture
 
 T = TypeVar("T")
 
@@ -63,10 +64,11 @@ def magnitude(value: Float32) -> Float32:
     return cute.math.abs(value)
 
 
-def largest_magnitude(fragment: cute.Tensor) -> Float32:
+def largest_magnitude(fragment: cute.Tensor, architecture: Architecture) -> Float32:
     """NaN if any value is NaN."""
     dtype = fragment.element_type
-    if dtype.width == 16:
+    if dtype.width == 16 and architecture.capability >= 86:
         pair = pairwise(lambda a, b: ptx.larger_magnitudes(a, b, dtype), words(fragment))
-        fragment = cute.recast_tensor(fragment_of([pair], Uint32), dtype)
+        fragment = cute.make_rmem_tensor(2, dtype)
+        cute.recast_tensor(fragment, Uint32)[0] = pair
     return pairwise(lambda a, b: ptx.larger(magnitude(a), magnitude(b), spread_nan=True), widen(fragment))

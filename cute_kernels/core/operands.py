@@ -20,18 +20,8 @@ VECTOR_BYTES = 16
 Geometry = tuple[torch.dtype, Sequence[int], Sequence[int], int]
 
 
-def describe(tensors: Sequence[torch.Tensor | None]) -> tuple[tuple[Geometry | None, ...], list[int]]:
-    """Return the geometry of each tensor, and the addresses of those that are present."""
-    geometries: list[Geometry | None] = []
-    addresses = []
-    for tensor in tensors:
-        if tensor is None:
-            geometries.append(None)
-        else:
-            address = tensor.data_ptr()
-            addresses.append(address)
-            geometries.append((tensor.dtype, tensor.shape, tensor.stride(), address % VECTOR_BYTES))
-    return tuple(geometries), addresses
+def describe(tensors: Sequence[torch.Tensor | None]) -> tuple[Geometry | None, ...]:
+    return tuple(None if t is None else (t.dtype, t.shape, t.stride(), t.data_ptr() % VECTOR_BYTES) for t in tensors)
 
 
 def alignment(geometry: Geometry) -> int:
@@ -140,7 +130,8 @@ class RowOperands:
         addresses = [operand and next(arguments) for operand in self.operands]
         extents = take()
         return [
-            operand and Rows(operand, address, cute.make_layout(extents, stride=take()) if operand.row_stride is None else None)
+            operand
+            and Rows(operand, address, cute.make_layout(extents, stride=take()) if operand.row_stride is None else None)
             for operand, address in zip(self.operands, addresses, strict=True)
         ]
 

@@ -41,11 +41,19 @@ def larger(a: Float32, b: Float32 | float, *, spread_nan: bool = False) -> Float
     return _instruction(Float32, f"max{'.NaN' if spread_nan else ''}.f32 $0, $1, $2;", a, Float32(b))
 
 
+def smaller(a: Float32, b: Float32 | float) -> Float32:
+    return _instruction(Float32, "min.f32 $0, $1, $2;", a, Float32(b))
+
+
+def blend(a: Uint32, b: Uint32, mask: int) -> Uint32:
+    """The bits of `a` where the mask is set, and of `b` elsewhere."""
+    return _instruction(Uint32, f"lop3.b32 $0, $1, $2, {mask}, 0xE4;", a, b)
+
+
 def larger_magnitudes(a: Uint32, b: Uint32, dtype: Any) -> Uint32:
-    """For two pairs of 16-bit floats, the larger magnitude in each half. NaN spreads."""
+    """For two pairs of 16-bit floats, the larger magnitude in each half, with any sign. NaN spreads. Needs sm_86."""
     pair = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
-    text = f"{{ .reg .b32 a, b; abs.{pair} a, $1; abs.{pair} b, $2; max.NaN.{pair} $0, a, b; }}"
-    return _instruction(Uint32, text, a, b)
+    return _instruction(Uint32, f"max.NaN.xorsign.abs.{pair} $0, $1, $2;", a, b)
 
 
 def pack_e4m3(a: Float32, b: Float32, c: Float32, d: Float32) -> Uint32:

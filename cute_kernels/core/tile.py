@@ -29,6 +29,7 @@ class Tile:
     threads: int
     steps: int
     rows: int
+    flags: str = ""
 
     @property
     def span(self) -> int:

@@ -12,6 +12,8 @@ from cute_kernels.core import ptx
 from cute_kernels.core.numbers import magnitude
 
 LARGEST = 6.0
+# Takes a step of 0.5 to the step of E4M3's subnormals.
+PRESCALE = 2.0**-8
 _ROUNDER = 2.0**23
 
 
@@ -31,26 +33,27 @@ def encode(values: Sequence[Float32], factor: Float32) -> Uint32:
 
 
 def encode_in_range(values: Sequence[Float32], factor: Float32) -> Uint32:
-    """The bits of `encode` in half the instructions, for products below 6.5 and a factor above 2^-118. Needs sm_89.
+    """The bits of `encode`, for products below 6.5. `factor` comes multiplied by `PRESCALE`. Needs sm_89.
 
     The codes are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart. Halving a value 0, 1 or 2 times makes its
     spacing 0.5, and the code is then the count of such steps plus twice the halvings. Next to 2 and 4 either
     spacing gives the same code, so floor(value / 2.2) serves as the number of halvings. E4M3's subnormals are
     evenly spaced by 2^-9, so its converter does the counting, two values an instruction, and keeps the sign.
     """
-    factor = ptx.multiply(factor, 2.0**-8)
     halved, halvings = [], Uint32(0)
     for value in reversed(values):
         scaled = ptx.multiply(value, factor)
-        count = ptx.fma(magnitude(scaled), 2.0**8 / 2.2, _ROUNDER, "rz").bitcast(Uint32)
+        count = ptx.fma(magnitude(scaled), 1 / (2.2 * PRESCALE), _ROUNDER, "rz").bitcast(Uint32)
         halved.append((scaled.bitcast(Uint32) - (count << 23)).bitcast(Float32))
         halvings = halvings * 16 + count
-    # Each byte is a sign in bit 7 and a count in bits 0 to 2.
     even, odd = ptx.pack_e4m3(*halved[7::-2]), ptx.pack_e4m3(*halved[6::-2])
-    low, high = Uint32(0x0F0F0F0F), Uint32(0xF0F0F0F0)
-    counts, signs = even & low | odd << 4 & high, even >> 4 & low | odd & high
     rounder_bits = 2 * 0x11 * 0x4B000000 % 2**32
-    return counts + signs + halvings * 2 - Uint32(rounder_bits)
+    return _nibbles(even, odd) + halvings * 2 - Uint32(rounder_bits)
+
+
+def _nibbles(even: Uint32, odd: Uint32) -> Uint32:
+    """Interleave two words whose bytes hold a sign in bit 7 and a magnitude in bits 0 to 2."""
+    return ptx.blend(even, odd << 4, 0x0F0F0F0F) + ptx.blend(even >> 4, odd, 0x0F0F0F0F)
 
 
 def decode(word: Uint32, count: int) -> list[Float32]:

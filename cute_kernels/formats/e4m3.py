@@ -13,8 +13,8 @@ _EXTRA_BIAS = 127 - 7
 
 def round_normal(value: Float32) -> Float32:
     """Round a value within E4M3's positive normal range to three mantissa bits, ties to even."""
-    bits = value.bitcast(Uint32)
-    return (bits + 0x7FFFF + (bits >> 20 & 1) & Uint32(0xFFF00000)).bitcast(Float32)
+    # Beside a multiple of itself 2^20 times as large, the value loses its other 20 bits.
+    return ptx.fma(value, 2.0**20, ptx.fma(value, -(2.0**20), value))
 
 
 def byte_of_normal(rounded: Float32) -> Uint32:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from cutlass import Float32, Uint8, Uint16, Uint32, cute
 
 from cute_kernels.core import ptx
 from cute_kernels.core.control import select, when
-from cute_kernels.core.numbers import largest_magnitude, narrow, widen
+from cute_kernels.core.numbers import elements, largest_magnitude, narrow, widen
 from cute_kernels.core.operands import Role, Rows
 from cute_kernels.core.stages import Emit, Encoder, Producer
 from cute_kernels.core.tile import Lane
@@ -34,37 +34,48 @@ def _quotient(a: Float32, b: Float32 | float, reciprocal: Float32 | float) -> Fl
     return ptx.fma(ptx.fma(estimate, -b, a), reciprocal, estimate)
 
 
-class _BlockEncoder:
-    def __init__(self, global_scale: Float32, architecture: Architecture) -> None:
-        self.g, self.inverse_g, self.architecture = global_scale, ptx.divide(1.0, global_scale), architecture
-        # Up to this magnitude no code saturates. No block is ordinary under a scale that could underflow a step.
-        moderate = (global_scale > 2.0**-80) & (global_scale < 2.0**80)
-        self.ordinary_limit = select(moderate, global_scale * 2780.0, Float32(-1.0))
+def _encode(block: cute.Tensor, largest: Float32, g: Float32, inverse_g: Float32) -> tuple[Uint32, Uint32, Uint32]:
+    """Return two words of codes and the scale byte. This is the format's definition, step by step."""
+    wanted = ptx.divide(ptx.divide(largest, e2m1.LARGEST), g)
+    scale = e4m3.round_normal(ptx.smaller(ptx.larger(wanted, e4m3.SMALLEST_NORMAL), e4m3.LARGEST))
+    factor, values, finite = ptx.divide(inverse_g, scale), widen(block), largest < math.inf
+    low, high = (select(finite, e2m1.encode(half, factor), Uint32(0)) for half in (values[:8], values[8:]))
+    return low, high, select(finite, e4m3.byte_of_normal(scale), Uint32(e4m3.NAN_BYTE))
 
-    def __call__(self, block: cute.Tensor) -> tuple[cute.Tensor, Uint8]:
-        """Return the block's 8 bytes of codes and its scale byte."""
-        largest = largest_magnitude(block)
-        codes, scale_byte = cute.make_rmem_tensor(2, Uint32), cute.make_rmem_tensor(1, Uint32)
 
-        def ordinary() -> None:
-            wanted = _quotient(_quotient(largest, e2m1.LARGEST, 1 / e2m1.LARGEST), self.g, self.inverse_g)
-            # The limit keeps this below 464, so it rounds to at most 448.
-            scale = e4m3.round_normal(ptx.larger(wanted, e4m3.SMALLEST_NORMAL))
-            factor = _quotient(self.inverse_g, scale, ptx.approximate("rcp", scale))
-            values = widen(block)
-            codes[0], codes[1] = e2m1.encode_in_range(values[:8], factor), e2m1.encode_in_range(values[8:], factor)
-            scale_byte[0] = e4m3.byte_of_normal(scale)
+def _is_ordinary(largest: Float32, g: Float32) -> Any:
+    """Whether neither the scale (464 rounds down to 448) nor a code saturates, and no step can underflow."""
+    return (largest <= g * (e2m1.LARGEST * 463)) & (g > 2.0**-80) & (g < 2.0**80)
 
-        def general() -> None:
-            wanted = ptx.divide(ptx.divide(largest, e2m1.LARGEST), self.g)
-            scale = e4m3.round_normal(-ptx.larger(-ptx.larger(wanted, e4m3.SMALLEST_NORMAL), -e4m3.LARGEST))
-            factor, values, finite = ptx.divide(self.inverse_g, scale), widen(block), largest < math.inf
-            codes[0] = select(finite, e2m1.encode(values[:8], factor), Uint32(0))
-            codes[1] = select(finite, e2m1.encode(values[8:], factor), Uint32(0))
-            scale_byte[0] = select(finite, e4m3.byte_of_normal(scale), Uint32(e4m3.NAN_BYTE))
 
-        when(self.architecture.converts_fp8 and largest <= self.ordinary_limit, ordinary, general)
-        return cute.recast_tensor(codes, Uint8), scale_byte[0].to(Uint8)
+def _encode_ordinary(
+    block: cute.Tensor, largest: Float32, g: Float32, inverse_g: Float32
+) -> tuple[Uint32, Uint32, Uint32]:
+    """The same bytes in well under half the instructions, which is what lets a fused norm keep up with memory."""
+    wanted = _quotient(_quotient(largest, e2m1.LARGEST, 1 / e2m1.LARGEST), g, inverse_g)
+    scale = e4m3.round_normal(ptx.larger(wanted, e4m3.SMALLEST_NORMAL))
+    factor = _quotient(ptx.multiply(inverse_g, e2m1.PRESCALE), scale, ptx.approximate("rcp", scale))
+    values = widen(block)
+    low, high = (e2m1.encode_in_range(half, factor) for half in (values[:8], values[8:]))
+    return low, high, e4m3.byte_of_normal(scale)
+
+
+def _encode_blocks(
+    blocks: Sequence[cute.Tensor], g: Float32, architecture: Architecture
+) -> tuple[list[cute.Tensor], list[Uint8]]:
+    """Return each block's 8 bytes of codes and its scale byte."""
+    inverse_g, largest = ptx.divide(1.0, g), [largest_magnitude(block, architecture) for block in blocks]
+    codes = [cute.make_rmem_tensor(2, Uint32) for _ in blocks]
+    scale_bytes = cute.make_rmem_tensor(len(blocks), Uint32)
+
+    def encode_with(encode: Callable[..., tuple[Uint32, Uint32, Uint32]]) -> None:
+        for step, block in enumerate(blocks):
+            codes[step][0], codes[step][1], scale_bytes[step] = encode(block, largest[step], g, inverse_g)
+
+    overall = functools.reduce(functools.partial(ptx.larger, spread_nan=True), largest)
+    ordinary = architecture.converts_fp8 and _is_ordinary(overall, g)
+    when(ordinary, lambda: encode_with(_encode_ordinary), lambda: encode_with(_encode))
+    return [cute.recast_tensor(pair, Uint8) for pair in codes], [byte.to(Uint8) for byte in elements(scale_bytes)]
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,7 @@ class Encode(Encoder):
         g = global_scale.first()
 
         def emit(lane: Lane, blocks: Sequence[cute.Tensor]) -> None:
-            codes, scale_bytes = zip(*map(_BlockEncoder(g, architecture), blocks), strict=True)
+            codes, scale_bytes = _encode_blocks(blocks, g, architecture)
             lane.store(data, codes, packing=2)
             row = scale_layouts.scales_of_row(scales, self.scale_layout, lane.row, lane.tile.width // BLOCK)
             for step, byte in enumerate(scale_bytes):

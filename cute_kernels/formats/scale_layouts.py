@@ -26,12 +26,12 @@ def scales_of_row(scales: Rows, layout: str, row: Int64, columns: int) -> cute.T
 def zero_swizzled_padding(lane: Lane, scales: Rows, columns: int) -> None:
     """The threads of a row's first span write its padding, which is all of it past the last real row."""
     padded_columns = ceil_div(columns, _SWIZZLED_COLUMNS) * _SWIZZLED_COLUMNS
-    padded_rows = ceil_div(lane.row_count, SWIZZLED_ROWS) * SWIZZLED_ROWS
 
     def write() -> None:
         row = scales_of_row(scales, "swizzled", lane.row, columns)
         first = select(lane.row < lane.row_count, Int64(columns), Int64(0)) + lane.thread
         repeat(first, padded_columns, lane.tile.threads, lambda column: row.__setitem__(column, scales.dtype(0)))
 
-    has_padding = lane.row >= lane.row_count if columns == padded_columns else True
-    when(has_padding, lambda: when((lane.row < padded_rows) & (lane.span == 0), write))
+    has_padding = columns < padded_columns or lane.row >= lane.row_count
+    in_array = lane.row - lane.row % SWIZZLED_ROWS < lane.row_count
+    when(has_padding & in_array & (lane.span == 0), write)

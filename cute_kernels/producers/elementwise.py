@@ -51,5 +51,5 @@ def _silu(x: Float32, dtype: Any) -> Float32:
     # Rounding the exponent costs up to 4e-6 for very negative x, so fp32 gets that part back.
     lost = ptx.fma(x, -_LOG2_E_REST, ptx.fma(x, -_LOG2_E, -exponent))
     # The clamp only acts on an infinite exponent, whose correction is NaN or infinite.
-    correction = -ptx.larger(-ptx.larger(ptx.fma(lost, math.log(2), 1.0), 0.5), -2.0)
+    correction = ptx.smaller(ptx.larger(ptx.fma(lost, math.log(2), 1.0), 0.5), 2.0)
     return x * ptx.approximate("rcp", ptx.fma(power, correction, 1.0))

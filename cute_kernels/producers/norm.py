@@ -14,6 +14,7 @@ import torch
 from cutlass import Float32, cute
 
 from cute_kernels.core import ptx
+from cute_kernels.core.control import when
 from cute_kernels.core.numbers import elements, narrow, pairwise, widen
 from cute_kernels.core.operands import VECTOR_BYTES, Geometry, Role, Rows
 from cute_kernels.core.reduce import across_threads
@@ -33,10 +34,14 @@ class RmsNorm(Producer):
         row = geometries[1] or geometries[0]
         return row and row[0]
 
-    def prefetch(self, lane: Lane, x: Rows, residual: Rows | None, weight: Rows | None, *rest: Any, ahead: int = 0) -> None:
+    def prefetch(
+        self, lane: Lane, x: Rows, residual: Rows | None, weight: Rows | None, *rest: Any, ahead: int = 0
+    ) -> None:
         lane.prefetch(x, ahead=ahead)
         if residual is not None:
             lane.prefetch(residual, ahead=ahead)
+        if weight is not None and "W" in lane.tile.flags:
+            when(lane.row == 0, lambda: lane.prefetch(weight))
 
     def produce(
         self,
@@ -80,8 +85,7 @@ class RmsNorm(Producer):
             emit(part, results)
 
         if tile.spans == 1:
-            import os
-            if os.environ.get("LATE_WEIGHT"):
+            if "L" in tile.flags:
                 fragments = accumulate(lane)
                 rstd = reciprocal_rms()
                 normalize(lane, fragments, weight and lane.load(weight), rstd)

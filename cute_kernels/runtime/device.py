@@ -1,9 +1,9 @@
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from cutlass.base_dsl.arch import Arch
+from cutlass.base_dsl.enums import Arch
 
 
 class Architecture(NamedTuple):
@@ -35,11 +35,20 @@ def architecture(device_index: int) -> Architecture:
     return Architecture(10 * major + minor)
 
 
-def call(function: Callable[..., None], device_index: int, *arguments: float) -> None:
-    """Run a compiled launcher on the device's current stream."""
-    stream = torch._C._cuda_getCurrentRawStream(device_index)
-    if device_index == torch._C._cuda_getDevice():
-        function(stream, arguments)
-    else:
-        with torch.cuda.device(device_index):
-            function(stream, arguments)
+class Launch(NamedTuple):
+    """A compiled launcher takes a stream and one tuple: the addresses of `tensors`, and then `arguments`."""
+
+    function: Callable[..., None]
+    device_index: int
+    tensors: Sequence[torch.Tensor]
+    arguments: Sequence[float]
+
+
+def run(function: Callable[..., None], tensors: Sequence[torch.Tensor | None], *arguments: float) -> Launch:
+    """Launch on the current stream of the first tensor's device."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    device_index = present[0].get_device()
+    with torch.cuda.device(device_index):
+        stream = torch.cuda.current_stream().cuda_stream
+        function(stream, (*(tensor.data_ptr() for tensor in present), *arguments))
+    return Launch(function, device_index, present, arguments)

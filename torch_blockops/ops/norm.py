@@ -94,12 +94,8 @@ class _AddRmsNormInPlace(Pipeline):
         self.producer.residual.copy_(h)
         return y
 
-    def launch(self) -> Outputs:
-        residual = self.producer.residual
-        (y,) = self.encoder.allocate(self.producer)
-        self._run_kernel((y,), (residual,))
-        torch.autograd.graph.increment_version(residual)
-        return y
+    def launch(self, outputs: Any) -> Any:
+        return super().launch((outputs, self.producer.residual))
 
 
 def _norm_gradients(

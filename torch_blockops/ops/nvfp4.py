@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -101,10 +102,8 @@ class _GlobalScale(Call):
     def reference(self) -> Tensor:
         return reference.global_scale(self.x)
 
-    def launch(self) -> Tensor:
-        scale = self.allocate()
-        backend.kernels.global_scale.launch(self.x, scale)
-        return scale
+    def launch(self, outputs: Tensor) -> Any:
+        return backend.kernels.global_scale.launch(self.x, outputs)
 
 
 define("nvfp4_global_scale(Tensor x) -> Tensor", _GlobalScale, differentiable=False)

@@ -92,16 +92,15 @@ class Pipeline(Call):
         rows, *side_outputs = self.producer.reference()
         return _returned((*self.encoder.reference(rows), *side_outputs))
 
-    def launch(self) -> Outputs:
-        encoded, side_outputs = self.encoder.allocate(self.producer), self.producer.allocate()
-        self._run_kernel(encoded, side_outputs)
-        return _returned(encoded + side_outputs)
+    def launch(self, outputs: Tensor | tuple[Tensor, ...]) -> Any:
+        outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
+        split = len(outputs) - self.producer.side_outputs
+        return backend.kernels.rows.launch(
+            self.producer.kernel(*outputs[split:]), self.encoder.kernel(*outputs[:split])
+        )
 
     def backward(self, outputs: Tensor | tuple[Tensor, ...]) -> Backward:
         return self.producer.backward(*outputs[1:] if isinstance(outputs, tuple) else ())
-
-    def _run_kernel(self, encoded: tuple[Tensor, ...], side_outputs: tuple[Tensor, ...]) -> None:
-        backend.kernels.rows.launch(self.producer.kernel(*side_outputs), self.encoder.kernel(*encoded))
 
 
 def _returned(outputs: tuple[Tensor, ...]) -> Outputs:

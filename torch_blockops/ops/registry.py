@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops import backend
+from torch_blockops.ops.replay import with_replay
 
 _LIBRARY = torch.library.Library("blockops", "DEF")
 
@@ -38,7 +39,8 @@ class Call:
     def reference(self) -> Outputs:
         raise NotImplementedError
 
-    def launch(self) -> Outputs:
+    def launch(self, outputs: Any) -> Any:
+        """Fill what `allocate` returned, and pass on the kernel's account of its launch."""
         raise NotImplementedError
 
     def backward(self, outputs: Any) -> Backward:
@@ -80,11 +82,14 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
     op = getattr(torch.ops.blockops, name).default
     bind = functools.partial(make_call, name)
 
-    def cuda(*args: Any, **kwargs: Any) -> Outputs:
+    def run_on_cuda(*args: Any, **kwargs: Any) -> tuple[Outputs, Any]:
         call = bind(*args, **kwargs)
-        if call.dtype is not torch.float64 and backend.runs_kernels(call.device.index):
-            return call.launch()
-        return call.reference()
+        if call.dtype is torch.float64 or not backend.runs_kernels(call.device.index):
+            return call.reference(), None
+        outputs = call.allocate()
+        return outputs, call.launch(outputs)
+
+    cuda = with_replay(run_on_cuda, [place for place, argument in enumerate(op._schema.arguments) if argument.is_write])
 
     def below_autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
         with torch._C._AutoDispatchBelowAutograd():

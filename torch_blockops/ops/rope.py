@@ -35,7 +35,7 @@ class _Rope(Call):
             checks.writable(op, "q", q)
             checks.writable(op, "k", k)
             if q is k and q.numel():
-                raise checks.bad_value(op, "k", "q itself", "another tensor (to rotate q alone, pass q[:, :0])")
+                raise self._overlap_error()
 
     def _check_token_shape(self, name: str, tensor: Tensor, last: tuple[int, ...], allow_flat: bool = False) -> None:
         allowed = [(self.length, *last)]
@@ -60,12 +60,15 @@ class _Rope(Call):
         self.k.copy_(k)
         return None
 
-    def launch(self) -> Outputs:
-        outputs = self.allocate()
-        backend.kernels.rope.launch((self.q, self.k), outputs, self.positions, self.interleaved, self._kernel_angles())
-        if self.in_place:
-            torch.autograd.graph.increment_version((self.q, self.k))
-        return outputs
+    def launch(self, outputs: Any) -> Any:
+        if self.in_place and self.q.numel() and self.k.numel() and self.q.data_ptr() == self.k.data_ptr():
+            raise self._overlap_error()
+        return backend.kernels.rope.launch(
+            (self.q, self.k), outputs, self.positions, self.interleaved, self._kernel_angles()
+        )
+
+    def _overlap_error(self) -> ValueError:
+        return checks.bad_value(self.op, "k", "in the memory of q", "apart from it (to rotate q alone, pass q[:, :0])")
 
     def _reference_angles(self) -> tuple[Tensor, Tensor, Tensor | None]:
         raise NotImplementedError

@@ -1,4 +1,7 @@
-"""The two sources of RoPE's angles. Each gives one thread the cos and sin of `count` neighbouring pairs."""
+"""The two sources of RoPE's angles. Each gives one thread the cos and sin of `count` neighbouring pairs.
+
+Their `arguments` are the addresses of their tensors, and then what `argument_types` lists.
+"""
 
 import math
 from collections.abc import Sequence
@@ -42,10 +45,11 @@ def _load(dtype: torch.dtype, alignment: int, address: Int64, offset: Any, count
 class Table:
     dtype: torch.dtype
     alignment: int
+    tensor_count = 2
 
     def argument_types(self) -> list[Any]:
-        """Two addresses, the batch and row strides of each table, and the number of rows."""
-        return [Int64] * 7
+        """The batch and row strides of each table, and the number of rows."""
+        return [Int64] * 5
 
     def angles(self, arguments: Sequence[Any], token: Token, first: Int32, count: int, pairs: int) -> Angles:
         cos_address, sin_address, *strides, table_rows = arguments
@@ -68,9 +72,13 @@ class Computed:
     dtype: torch.dtype | None
     alignment: int
 
+    @property
+    def tensor_count(self) -> int:
+        return int(self.dtype is not None)
+
     def argument_types(self) -> list[Any]:
-        """The address of `inv_freq` if any, the ratio of neighbouring frequencies otherwise used, and the scale."""
-        return [Int64] * (self.dtype is not None) + [Float64, Float32]
+        """The ratio of neighbouring frequencies, used without `inv_freq`, and the scale."""
+        return [Float64, Float32]
 
     def angles(self, arguments: Sequence[Any], token: Token, first: Int32, count: int, pairs: int) -> Angles:
         *address, ratio, scale = arguments
