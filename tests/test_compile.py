@@ -92,6 +92,12 @@ def test_backward(rows, device):
     torch.testing.assert_close(torch.autograd.grad(compiled(*inputs, g), inputs, grad), expected)
 
 
+def test_norm_global_scale_traces_without_a_break():
+    weight = randn(WIDTH)
+    compiled = torch.compile(torch_blockops.norm_global_scale, backend="aot_eager", fullgraph=True)
+    assert_same_bits(compiled(weight, weight_offset=1.0), torch_blockops.norm_global_scale(weight, weight_offset=1.0))
+
+
 def test_a_bad_argument_is_reported_while_tracing():
     compiled = torch.compile(torch_blockops.rms_norm, backend="aot_eager", fullgraph=True)
     with pytest.raises(torch._dynamo.exc.TorchDynamoException, match=r"blockops\.rms_norm: .*weight"):
@@ -131,16 +137,16 @@ def test_inductor_with_inplace_rope_on_qkv_slices(name, device):
 
 
 def test_inductor_with_transposed_inputs_and_scales_between_ops(device):
-    def function(q, k, positions, weight):
+    def function(q, k, positions, weight, g):
         q, k = torch_blockops.apply_rope((q * 2).transpose(1, 2), k.transpose(1, 2), positions)
-        g = torch_blockops.norm_global_scale(weight)
         data, scales = torch_blockops.rms_norm_nvfp4(q, weight, g, scale_layout="swizzled")
         decoded = torch_blockops.dequantize_nvfp4(data, scales, g, scale_layout="swizzled")
         return q, k * 2, scales, decoded, *torch_blockops.quantize_nvfp4(k, torch_blockops.nvfp4_global_scale(k))
 
     q, k = randn((2, 3, 4, WIDTH), BF16, device), randn((2, 3, 2, WIDTH), BF16, device)
     positions = torch.randint(0, 50, (2, 3)).to(device)
-    assert_inductor_equals_eager(function, (q, k, positions, randn(WIDTH, BF16, device)))
+    weight = randn(WIDTH, BF16, device)
+    assert_inductor_equals_eager(function, (q, k, positions, weight, torch_blockops.norm_global_scale(weight)))
 
 
 @pytest.mark.gpu

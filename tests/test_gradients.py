@@ -162,6 +162,17 @@ def test_backward_changes_neither_its_gradients_nor_its_inputs(name, dtype, devi
     assert_same_bits([*args, *outputs, *grads], before)
 
 
+def test_table_gradients_are_deterministic(device):
+    # Many tokens share each row of the table, and atomic adds would sum them in any order.
+    args, kwargs = make_inputs("apply_rope_table", device, (4103, 4, WIDTH), FP32)
+    args = leaves(args)
+    outputs = run("apply_rope_table", args, kwargs)
+    grads = cotangents(outputs)
+    first = torch.autograd.grad(outputs, args[2:4], grads, retain_graph=True)
+    for _ in range(3):
+        assert_same_bits(torch.autograd.grad(outputs, args[2:4], grads, retain_graph=True), first)
+
+
 def test_two_norms_share_one_gradient(device):
     a, b = leaves([randn((6, WIDTH), BF16, device) for _ in range(2)])
     grad = randn((6, WIDTH), BF16, device)

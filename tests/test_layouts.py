@@ -127,10 +127,8 @@ def test_an_op_allocates_only_its_outputs(name, layout):
     shape = (8, 4, 32, WIDTH) if name in ROPES else (8, 32, WIDTH)
     args, kwargs = make_inputs(name, "cuda", shape, layout=layout)
     run(name, args, kwargs)
-    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
     results = run(name, args, kwargs)
-    # The results are still held, so the peak exceeds the present only by temporaries.
-    temporaries = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    assert temporaries < args[0].nbytes // 2
-    for t in results[: len(results) - len(MUTATED.get(name, ()))]:
-        assert t.untyped_storage().nbytes() == t.nbytes
+    allocated = torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
+    outputs = sum(t.nbytes for t in results[: len(results) - len(MUTATED.get(name, ()))])
+    assert outputs <= allocated < outputs + args[0].nbytes // 2
