@@ -1,5 +1,6 @@
-import torch
 from torch import Tensor
+
+from torch_blockops.ops.shortcut import call
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -7,4 +8,4 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
     `gate` and `up` share a shape and dtype. The halves of a fused projection are read where they lie.
     """
-    return torch.ops.blockops.swiglu.default(gate, up)
+    return call("swiglu", gate, up)

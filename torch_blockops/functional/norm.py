@@ -1,5 +1,6 @@
-import torch
 from torch import Tensor
+
+from torch_blockops.ops.shortcut import call
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0) -> Tensor:
@@ -8,7 +9,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weig
     It is computed in fp32 and rounded once to `x.dtype`. `weight` may have any float dtype; without one the
     factor is 1. `weight_offset=1` is Gemma's form.
     """
-    return torch.ops.blockops.rms_norm.default(x, weight, eps, weight_offset=weight_offset)
+    return call("rms_norm", x, weight, eps, weight_offset=weight_offset)
 
 
 def fused_add_rms_norm(
@@ -18,11 +19,11 @@ def fused_add_rms_norm(
 
     `h` is rounded to `residual.dtype`, which is x's or fp32, before it is normalized. `y` has x's dtype.
     """
-    return torch.ops.blockops.fused_add_rms_norm.default(x, residual, weight, eps, weight_offset=weight_offset)
+    return call("fused_add_rms_norm", x, residual, weight, eps, weight_offset=weight_offset)
 
 
 def fused_add_rms_norm_inplace(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
 ) -> Tensor:
     """Like `fused_add_rms_norm`, but store `h` in `residual` and return `y` alone. It has no gradient."""
-    return torch.ops.blockops.fused_add_rms_norm_inplace.default(x, residual, weight, eps, weight_offset=weight_offset)
+    return call("fused_add_rms_norm_inplace", x, residual, weight, eps, weight_offset=weight_offset)

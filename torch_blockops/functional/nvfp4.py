@@ -2,11 +2,12 @@ import torch
 from torch import Tensor
 
 from torch_blockops.ops import checks
+from torch_blockops.ops.shortcut import call
 
 
 def nvfp4_global_scale(x: Tensor) -> Tensor:
     """Return the 0-d fp32 scale that maps the largest finite magnitude in `x` to the top of NVFP4's range."""
-    return torch.ops.blockops.nvfp4_global_scale.default(x)
+    return call("nvfp4_global_scale", x)
 
 
 def norm_global_scale(weight: Tensor, *, weight_offset: float = 0.0) -> Tensor:
@@ -31,16 +32,14 @@ def quantize_nvfp4(
         scale_layout: `"row"` for `[..., K/16]`, or `"swizzled"` for the tiles that Blackwell's tensor cores read.
         scale_rule: `"max"` maps each block's largest magnitude to the largest code.
     """
-    return torch.ops.blockops.quantize_nvfp4.default(x, global_scale, scale_layout=scale_layout, scale_rule=scale_rule)
+    return call("quantize_nvfp4", x, global_scale, scale_layout=scale_layout, scale_rule=scale_rule)
 
 
 def dequantize_nvfp4(
     data: Tensor, scales: Tensor, global_scale: Tensor, *, scale_layout: str = "row", dtype: torch.dtype | None = None
 ) -> Tensor:
     """Decode the output of `quantize_nvfp4` in fp32, and round once to `dtype` (bf16 by default)."""
-    return torch.ops.blockops.dequantize_nvfp4.default(
-        data, scales, global_scale, scale_layout=scale_layout, dtype=dtype
-    )
+    return call("dequantize_nvfp4", data, scales, global_scale, scale_layout=scale_layout, dtype=dtype)
 
 
 def rms_norm_nvfp4(
@@ -54,8 +53,15 @@ def rms_norm_nvfp4(
     scale_rule: str = "max",
 ) -> tuple[Tensor, Tensor]:
     """Return the `(data, scales)` of `rms_norm` followed by `quantize_nvfp4`, to the bit, from one kernel."""
-    return torch.ops.blockops.rms_norm_nvfp4.default(
-        x, weight, global_scale, eps, weight_offset=weight_offset, scale_layout=scale_layout, scale_rule=scale_rule
+    return call(
+        "rms_norm_nvfp4",
+        x,
+        weight,
+        global_scale,
+        eps,
+        weight_offset=weight_offset,
+        scale_layout=scale_layout,
+        scale_rule=scale_rule,
     )
 
 
@@ -74,7 +80,8 @@ def fused_add_rms_norm_nvfp4(
 
     Only `h` carries a gradient.
     """
-    return torch.ops.blockops.fused_add_rms_norm_nvfp4.default(
+    return call(
+        "fused_add_rms_norm_nvfp4",
         x,
         residual,
         weight,
@@ -90,6 +97,4 @@ def swiglu_nvfp4(
     gate: Tensor, up: Tensor, global_scale: Tensor, *, scale_layout: str = "row", scale_rule: str = "max"
 ) -> tuple[Tensor, Tensor]:
     """Return the `(data, scales)` of `swiglu` followed by `quantize_nvfp4`, to the bit, from one kernel."""
-    return torch.ops.blockops.swiglu_nvfp4.default(
-        gate, up, global_scale, scale_layout=scale_layout, scale_rule=scale_rule
-    )
+    return call("swiglu_nvfp4", gate, up, global_scale, scale_layout=scale_layout, scale_rule=scale_rule)

@@ -1,5 +1,6 @@
-import torch
 from torch import Tensor
+
+from torch_blockops.ops.shortcut import call
 
 
 def apply_rope(
@@ -24,8 +25,8 @@ def apply_rope(
         rotary_dim: R, the leading values of a head that turn. Twice `len(inv_freq)`, or D, by default.
         scale: multiplies cos and sin.
     """
-    return torch.ops.blockops.apply_rope.default(
-        q, k, positions, base, inv_freq, interleaved=interleaved, rotary_dim=rotary_dim, scale=scale
+    return call(
+        "apply_rope", q, k, positions, base, inv_freq, interleaved=interleaved, rotary_dim=rotary_dim, scale=scale
     )
 
 
@@ -41,8 +42,16 @@ def apply_rope_inplace(
     scale: float = 1.0,
 ) -> None:
     """Like `apply_rope`, but store the results in `q` and `k`, which must not overlap. It has no gradient."""
-    torch.ops.blockops.apply_rope_inplace.default(
-        q, k, positions, base, inv_freq, interleaved=interleaved, rotary_dim=rotary_dim, scale=scale
+    call(
+        "apply_rope_inplace",
+        q,
+        k,
+        positions,
+        base,
+        inv_freq,
+        interleaved=interleaved,
+        rotary_dim=rotary_dim,
+        scale=scale,
     )
 
 
@@ -54,11 +63,11 @@ def apply_rope_table(
     With `positions`, `cos` and `sin` are `[P, R/2]`; a position outside them raises `IndexError` on the CPU and
     makes that token NaN on the GPU. Without, they are `[S, R/2]`, `[1, S, R/2]` or `[B, S, R/2]`.
     """
-    return torch.ops.blockops.apply_rope_table.default(q, k, cos, sin, positions, interleaved=interleaved)
+    return call("apply_rope_table", q, k, cos, sin, positions, interleaved=interleaved)
 
 
 def apply_rope_table_inplace(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, *, interleaved: bool
 ) -> None:
     """Like `apply_rope_table`, but store the results in `q` and `k`, which must not overlap. It has no gradient."""
-    torch.ops.blockops.apply_rope_table_inplace.default(q, k, cos, sin, positions, interleaved=interleaved)
+    call("apply_rope_table_inplace", q, k, cos, sin, positions, interleaved=interleaved)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from torch_blockops import backend
-from torch_blockops.ops.replay import with_replay
+from torch_blockops.ops.replay import Replayer
 
 _LIBRARY = torch.library.Library("blockops", "DEF")
+CUDA_IMPLEMENTATIONS: dict[str, Replayer] = {}
 
 Outputs = Tensor | tuple[Tensor, ...] | None
 Gradients = Sequence[Tensor | None]
@@ -89,7 +90,9 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
         outputs = call.allocate()
         return outputs, call.launch(outputs)
 
-    cuda = with_replay(run_on_cuda, [place for place, argument in enumerate(op._schema.arguments) if argument.is_write])
+    mutated = [place for place, argument in enumerate(op._schema.arguments) if argument.is_write]
+    CUDA_IMPLEMENTATIONS[name] = Replayer(run_on_cuda, mutated)
+    cuda = CUDA_IMPLEMENTATIONS[name].call
 
     def below_autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
         with torch._C._AutoDispatchBelowAutograd():
@@ -99,7 +102,7 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
     # dispatcher, which costs a small call about as much host time as its launch.
     def autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            if op._schema.is_mutable:
+            if mutated:
                 raise RuntimeError(
                     f"blockops.{name}: an input requires grad, but an in-place op has no gradient; "
                     f"call {name.removesuffix('_inplace')}, or use torch.no_grad()"
