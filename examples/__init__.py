@@ -1,0 +1,1 @@
+"""Runnable examples. A package only so that the tests and the benchmark can import them."""

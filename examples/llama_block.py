@@ -1,0 +1,226 @@
+"""A LLaMA-3 decoder block on torch-blockops, in bf16 and NVFP4, beside its plain PyTorch twin.
+
+Run it with no arguments. It compiles both modes, lists the ops in each graph and compares each with the twin.
+A block takes and returns the residual stream as a pair that is yet to be added, so that every add fuses with a norm.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import torch_blockops as ops
+
+# Relative errors against the bf16 twin. Four bits cost a tenth of each projection's input, and that compounds.
+TOLERANCES = {"bf16": 0.03, "nvfp4": 0.4}
+
+Stream = tuple[Tensor, Tensor]
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Config:
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float = 1e-5
+    rope_base: float = 500000.0
+
+
+LLAMA_3_8B = Config(hidden=4096, mlp=14336, heads=32, kv_heads=8, head_dim=128)
+SMALL = Config(hidden=256, mlp=896, heads=8, kv_heads=2, head_dim=32)
+
+
+class Block(nn.Module):
+    """The block on our ops, with random weights."""
+
+    def __init__(self, config: Config, device: str, dtype: torch.dtype = torch.bfloat16) -> None:
+        super().__init__()
+        self.config = config
+
+        def normal(*shape: int, mean: float = 0.0, std: float) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype).normal_(mean, std))
+
+        def projection(outputs: int, inputs: int) -> nn.Parameter:
+            return normal(outputs, inputs, std=inputs**-0.5)
+
+        # Norm weights of all ones would hide a norm that ignores them.
+        self.attention_norm = normal(config.hidden, mean=1.0, std=0.25)
+        self.qkv = projection((config.heads + 2 * config.kv_heads) * config.head_dim, config.hidden)
+        self.out = projection(config.hidden, config.heads * config.head_dim)
+        self.mlp_norm = normal(config.hidden, mean=1.0, std=0.25)
+        self.gate_up = projection(2 * config.mlp, config.hidden)
+        self.down = projection(config.hidden, config.mlp)
+
+    def forward(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> Stream:
+        activations, residual = self.mlp_activations(x, residual, cos, sin)
+        return F.linear(activations, self.down), residual
+
+    def mlp_activations(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> Stream:
+        x, residual = ops.fused_add_rms_norm(x, residual, self.attention_norm, self.config.eps)
+        x = F.linear(self.attend(F.linear(x, self.qkv), cos, sin), self.out)
+        x, residual = ops.fused_add_rms_norm(x, residual, self.mlp_norm, self.config.eps)
+        return ops.swiglu(*F.linear(x, self.gate_up).chunk(2, -1)), residual
+
+    def attend(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        q, k, v = split_heads(qkv, self.config)
+        pairs = self.config.head_dim // 2
+        q, k = ops.apply_rope_table(q, k, cos[:, :pairs], sin[:, :pairs], interleaved=False)
+        return causal_attention(q, k, v)
+
+
+class NVFP4Block(nn.Module):
+    """The same block for inference, with the input of every projection quantized to NVFP4."""
+
+    def __init__(self, block: Block, calibration: Inputs) -> None:
+        super().__init__()
+        self.block = block
+        with torch.no_grad():
+            # A norm's weight bounds its output. SwiGLU has no bound, so it takes a sample's, with room to spare.
+            self.attention_scale = nn.Buffer(ops.norm_global_scale(block.attention_norm))
+            self.mlp_scale = nn.Buffer(ops.norm_global_scale(block.mlp_norm))
+            self.swiglu_scale = nn.Buffer(4 * ops.nvfp4_global_scale(block.mlp_activations(*calibration)[0]))
+
+    def forward(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> Stream:
+        block, eps = self.block, self.block.config.eps
+        data, scales, residual = ops.fused_add_rms_norm_nvfp4(
+            x, residual, block.attention_norm, self.attention_scale, eps
+        )
+        x = block.attend(nvfp4_linear(data, scales, self.attention_scale, block.qkv), cos, sin)
+        out_scale = ops.nvfp4_global_scale(x)
+        data, scales = ops.quantize_nvfp4(x, out_scale)
+        x = nvfp4_linear(data, scales, out_scale, block.out)
+
+        data, scales, residual = ops.fused_add_rms_norm_nvfp4(x, residual, block.mlp_norm, self.mlp_scale, eps)
+        gate, up = nvfp4_linear(data, scales, self.mlp_scale, block.gate_up).chunk(2, -1)
+        data, scales = ops.swiglu_nvfp4(gate, up, self.swiglu_scale)
+        return nvfp4_linear(data, scales, self.swiglu_scale, block.down), residual
+
+
+def nvfp4_linear(data: Tensor, scales: Tensor, global_scale: Tensor, weight: Tensor) -> Tensor:
+    """Hopper has no FP4 tensor cores, so this decodes its input and multiplies in bf16."""
+    return F.linear(ops.dequantize_nvfp4(data, scales, global_scale, dtype=weight.dtype), weight)
+
+
+class Twin(nn.Module):
+    """The block in plain PyTorch, on the same weights."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.config = block.config
+        self.attention_norm, self.qkv, self.out = block.attention_norm, block.qkv, block.out
+        self.mlp_norm, self.gate_up, self.down = block.mlp_norm, block.gate_up, block.down
+
+    def forward(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> Stream:
+        residual = x + residual
+        x = F.rms_norm(residual, (self.config.hidden,), self.attention_norm, self.config.eps)
+        q, k, v = split_heads(F.linear(x, self.qkv), self.config)
+        q, k = q * cos + rotate_half(q) * sin, k * cos + rotate_half(k) * sin
+        residual = F.linear(causal_attention(q, k, v), self.out) + residual
+
+        x = F.rms_norm(residual, (self.config.hidden,), self.mlp_norm, self.config.eps)
+        gate, up = F.linear(x, self.gate_up).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, self.down), residual
+
+
+def rotate_half(x: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.cat((-second, first), -1)
+
+
+def split_heads(qkv: Tensor, config: Config) -> tuple[Tensor, ...]:
+    """q, k and v as [batch, heads, tokens, head_dim] views of the projection."""
+    batch, tokens, _ = qkv.shape
+    heads = qkv.view(batch, tokens, -1, config.head_dim).transpose(1, 2)
+    return heads.split_with_sizes((config.heads, config.kv_heads, config.kv_heads), 1)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
+
+
+def random_inputs(config: Config, batch: int, tokens: int, device: str, dtype: torch.dtype = torch.bfloat16) -> Inputs:
+    """A stream as small as embeddings are, and cos and sin as Hugging Face models lay them out."""
+    x, residual = (0.05 * torch.randn(batch, tokens, config.hidden, device=device, dtype=dtype) for _ in range(2))
+    inv_freq = config.rope_base ** -(torch.arange(0, config.head_dim, 2, device=device) / config.head_dim)
+    angles = torch.outer(torch.arange(tokens, device=device), inv_freq).repeat(1, 2)
+    return x, residual, angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def relative_error(got: Stream, expected: Stream, inputs: Inputs) -> float:
+    """The worse of the errors in what attention and the MLP add. The stream that passes through would dilute them."""
+    passed_through = (inputs[0] + inputs[1]).float()
+    branches = [(got[0].float(), expected[0].float()), (got[1] - passed_through, expected[1] - passed_through)]
+    return torch.stack([(ours - twin).norm() / twin.norm() for ours, twin in branches]).max().item()
+
+
+def compile_and_list_ops(block: nn.Module, backend: str) -> tuple[Callable[..., Stream], list[str]]:
+    """The list fills on the first call."""
+    found: list[str] = []
+
+    def record_and_compile(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Any:
+        targets = (str(node.target) for node in graph.graph.nodes)
+        found.extend(target.split(".")[1] for target in targets if target.startswith("blockops."))
+        return torch._dynamo.lookup_backend(backend)(graph, example_inputs)
+
+    return torch.compile(block, fullgraph=True, backend=record_and_compile), found
+
+
+def print_timings(blocks: dict[str, Callable[..., Stream]], inputs: Inputs, rounds: int = 10, calls: int = 5) -> None:
+    seconds: dict[str, list[float]] = {name: [] for name in blocks}
+    for _ in range(rounds):  # They take turns, since the card slows as it warms.
+        for name, block in blocks.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                block(*inputs)
+            torch.cuda.synchronize()
+            seconds[name].append((time.perf_counter() - start) / calls)
+    for name, samples in seconds.items():
+        print(f"{name:16}{statistics.median(samples) * 1e3:7.2f} ms")
+
+
+@torch.inference_mode()
+def main() -> int:
+    if torch.cuda.is_available():
+        device, config, tokens, backend = "cuda", LLAMA_3_8B, 4096, "inductor"
+        print(f"LLaMA-3-8B's sizes and {tokens} tokens on {torch.cuda.get_device_name()}.")
+    else:
+        # On a CPU, Inductor would need a C++ compiler.
+        device, config, tokens, backend = "cpu", SMALL, 64, "aot_eager"
+        print("No GPU: small sizes, and the ops ran their plain-PyTorch reference, not the CuTe kernels.")
+    print("In NVFP4 mode each projection decodes its input and multiplies in bf16, as Hopper has no FP4 tensor cores.")
+
+    torch.manual_seed(0)
+    block = Block(config, device)
+    modes = {"bf16": block, "nvfp4": NVFP4Block(block, calibration=random_inputs(config, 1, tokens, device))}
+    twin = Twin(block)
+    inputs = random_inputs(config, 1, tokens, device)
+    expected = twin(*inputs)
+
+    timed: dict[str, Callable[..., Stream]] = {}
+    passed = True
+    for mode, module in modes.items():
+        compiled, found = compile_and_list_ops(module, backend)
+        error = relative_error(compiled(*inputs), expected, inputs)
+        within = error <= TOLERANCES[mode]
+        passed &= within
+        print(f"\n{mode}: blockops in the compiled graph: {', '.join(found)}")
+        print(f"{mode}: error against the twin {error:.4f}, {'within' if within else 'ABOVE'} {TOLERANCES[mode]}")
+        timed |= {f"{mode} eager": module, f"{mode} compiled": compiled}
+    if device == "cuda":
+        print()
+        print_timings(timed | {"twin eager": twin, "twin compiled": torch.compile(twin, fullgraph=True)}, inputs)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
