@@ -1,0 +1,181 @@
+"""Checks and times the cases on the GPU."""
+
+import contextlib
+import gc
+import pkgutil
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from benchmarks import timing
+from benchmarks.cases import CASES, Case, Tensors
+from benchmarks.checks import as_tuple
+from benchmarks.contender import Contender, describe
+from benchmarks.results import OURS, OpTiming
+from benchmarks.timing import Function
+from benchmarks.workers import Job, Steps, Trying
+
+_COPIES: dict[str, Function] = {"clone": torch.clone, "elementwise copy": torch.neg}
+
+
+@dataclass
+class OpsJob(Job):
+    sizes: dict[str, list[int]]
+    """Token counts, by case."""
+    ours_only: bool
+    banned: dict[Trying, str] = field(default_factory=dict)
+    """Contenders that took an earlier worker down, and how."""
+
+    def __post_init__(self) -> None:
+        self.name = ", ".join(self.sizes)
+        self._functions: dict[Trying, Function] = {}
+        self._failures: dict[tuple[Trying, int], str] = {}
+
+    def prepare(self) -> Steps:
+        entries = [(CASES[name], contender) for name in self.sizes for contender in self._contenders(CASES[name])]
+        # Ours compile before quack patches the DSL. FlashInfer is last, since it waits for its C++ builds.
+        entries.sort(key=lambda entry: (entry[1] not in entry[0].ours, entry[1].name.startswith("FlashInfer")))
+        for case, contender in entries:
+            who = Trying(case.name, contender.name)
+            yield who
+            for tokens in self.sizes[case.name]:
+                if who in self.banned:
+                    self._failures[who, tokens] = self.banned[who]
+                    continue
+                with self._noting_failure(case, contender, tokens):
+                    if who not in self._functions:
+                        self._functions[who] = contender.load()
+                    if contender.name != "eager":  # It compiles nothing, and takes the most memory.
+                        arguments = contender.arguments(case.inputs(tokens))
+                        torch.cuda.empty_cache()
+                        self._functions[who](*arguments)
+                        del arguments
+                torch.cuda.empty_cache()
+        # A full collection of the compilers' objects would otherwise land in the middle of a capture.
+        gc.collect()
+        gc.freeze()
+        torch.cuda.empty_cache()
+
+    def measure(self) -> Steps:
+        for name, sizes in self.sizes.items():
+            for tokens in sizes:
+                yield from self._measure(CASES[name], tokens)
+                torch.cuda.empty_cache()
+
+    def _contenders(self, case: Case) -> list[Contender]:
+        return [*case.ours, *([] if self.ours_only else case.peers)]
+
+    def _measure(self, case: Case, tokens: int) -> Steps:
+        yield Trying()
+        torch.manual_seed(0)
+        inputs = case.inputs(tokens)
+        bytes_moved = sum(tensor.nbytes for tensor in (*inputs, *as_tuple(case.formula(*inputs))))
+        sets = [_cloned(inputs) for _ in range(timing.set_count(bytes_moved))]
+
+        sources = torch.randn(bytes_moved // 4, dtype=torch.bfloat16, device=inputs[0].device)
+        copy_sets = [(sources.clone(),) for _ in sets]
+        turns = {name: _by_turn(copy, copy_sets) for name, copy in _COPIES.items()}
+        scratch, failures = {}, {}
+        for contender in self._contenders(case):
+            who = Trying(case.name, contender.name)
+            if (who, tokens) not in self._failures:
+                yield who
+                with self._noting_failure(case, contender, tokens):
+                    function, arguments = self._functions[who], contender.arguments(inputs)
+                    case.verify(_outputs_of_a_replay(function, arguments), inputs)
+                    if contender in case.ours:
+                        scratch[contender.name] = _scratch_bytes(function, _cloned(arguments))
+                    turns[contender.name] = _by_turn(function, [contender.arguments(tensors) for tensors in sets])
+            if (who, tokens) in self._failures:
+                failures[contender.name] = self._failures[who, tokens]
+
+        yield Trying()
+        times = timing.gpu_microseconds(turns, [(turn,) for turn in range(len(sets))])
+        peer_failures = {peer.name: failures[peer.name] for peer in case.peers if peer.name in failures}
+        for form in case.ours:
+            yield OpTiming(
+                form.name,
+                case.variant,
+                tokens,
+                ours=times.get(form.name),
+                copies={name: times[name] for name in _COPIES},
+                peers={peer.name: times[peer.name] for peer in case.peers if peer.name in times},
+                in_place_peers=[peer.name for peer in case.peers if peer.in_place and peer.name in times],
+                failures=peer_failures | ({OURS: failures[form.name]} if form.name in failures else {}),
+                bytes_moved=bytes_moved,
+                input_sets=len(sets),
+                scratch_bytes=scratch.get(form.name),
+            )
+
+    @contextlib.contextmanager
+    def _noting_failure(self, case: Case, contender: Contender, tokens: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if contender in case.ours:
+                traceback.print_exc()
+            self._failures[Trying(case.name, contender.name), tokens] = describe(error)
+        # After a fault on the GPU, or a broken capture, this raises: nothing in this process can be trusted.
+        torch.randn(1, device="cuda").item()
+
+
+@dataclass
+class BuildJob(Job):
+    """Starts a peer's C++ build at once, so that it is over by the time a case asks for it."""
+
+    builder: str
+    arguments: Sequence[str]
+
+    def __post_init__(self) -> None:
+        self.name = self.builder
+
+    def prepare(self) -> Steps:
+        with contextlib.suppress(Exception):  # The case that needs it will fail too, and report why.
+            pkgutil.resolve_name(self.builder)(*self.arguments)
+        return iter(())
+
+    def measure(self) -> Steps:
+        return iter(())
+
+
+def _cloned(tensors: Tensors) -> Tensors:
+    return tuple(tensor.clone() for tensor in tensors)
+
+
+def _by_turn(function: Function, sets: Sequence[Tensors]) -> Function:
+    return lambda turn: function(*sets[turn])
+
+
+def _outputs_of_a_replay(function: Function, arguments: Tensors) -> Tensors:
+    """What a captured call computes. A kernel that escaped the capture would otherwise pass, and time as free."""
+    working = _cloned(arguments)
+    function(*working)
+    # A synchronization would break the capture, and with it the process.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        function(*working)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with timing.capture() as graph:
+        outputs = as_tuple(function(*working))
+    for output in outputs:
+        output.zero_()
+    for tensor, original in zip(working, arguments, strict=True):
+        tensor.copy_(original)
+    graph.replay()
+    copies = _cloned(outputs)
+    torch.cuda.synchronize()
+    return copies
+
+
+def _scratch_bytes(function: Function, arguments: Tensors) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before: int = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    outputs = as_tuple(function(*arguments))
+    peak: int = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    return peak - before - sum(output.nbytes for output in outputs if all(output is not x for x in arguments))

@@ -1,0 +1,105 @@
+"""The contents of results.json. All times are in microseconds unless their name says otherwise."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+SMALL, MEDIUM, LARGE = 16, 2048, 16384
+OURS = "ours"
+
+
+def label(op: str, variant: str) -> str:
+    return f"{op}:{variant}" if variant else op
+
+
+@dataclass
+class OpTiming:
+    """One of our ops at one size, with everything that was timed in the same rounds."""
+
+    op: str
+    variant: str
+    tokens: int
+    ours: float | None = None
+    copies: dict[str, float] = field(default_factory=dict)
+    peers: dict[str, float] = field(default_factory=dict)
+    in_place_peers: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+    """Why a contender has no time, by its name or `OURS`."""
+    bytes_moved: int = 0
+    input_sets: int = 0
+    scratch_bytes: int | None = None
+    """Peak memory beyond the outputs."""
+
+    @property
+    def label(self) -> str:
+        return label(self.op, self.variant)
+
+    @property
+    def best_peer(self) -> str | None:
+        return min(self.peers, key=self.peers.__getitem__, default=None)
+
+    @property
+    def of_copy(self) -> float | None:
+        return min(self.copies.values()) / self.ours if self.ours and self.copies else None
+
+    @property
+    def speedup(self) -> float | None:
+        return min(self.peers.values()) / self.ours if self.ours and self.peers else None
+
+
+@dataclass
+class WallTiming:
+    """Contenders timed by the host's clock."""
+
+    name: str
+    times: dict[str, float]
+    failures: dict[str, str] = field(default_factory=dict)
+    note: str = ""
+
+
+@dataclass
+class FirstCall:
+    seconds: float
+    cached_kernels: int
+    files_written: list[str]
+
+
+Record = OpTiming | WallTiming | FirstCall
+
+
+@dataclass
+class Results:
+    card: str
+    versions: dict[str, str]
+    ops: list[OpTiming] = field(default_factory=list)
+    wall: dict[str, WallTiming] = field(default_factory=dict)
+    first_call: FirstCall | None = None
+    lost: dict[str, str] = field(default_factory=dict)
+    """Why a worker did not finish, by its job."""
+    seconds: float = 0.0
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, OpTiming):
+            self.ops.append(record)
+        elif isinstance(record, WallTiming):
+            self.wall[record.name] = record
+        else:
+            self.first_call = record
+
+    @property
+    def ours_failed(self) -> bool:
+        timings: list[OpTiming | WallTiming] = [*self.ops, *self.wall.values()]
+        return bool(self.lost) or any(name.startswith(OURS) for timing in timings for name in timing.failures)
+
+    def save(self, path: Path) -> None:
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        partial.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        raw = json.loads(path.read_text())
+        raw["ops"] = [OpTiming(**timing) for timing in raw["ops"]]
+        raw["wall"] = {name: WallTiming(**timing) for name, timing in raw["wall"].items()}
+        raw["first_call"] = raw["first_call"] and FirstCall(**raw["first_call"])
+        return cls(**raw)

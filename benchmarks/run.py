@@ -1,0 +1,126 @@
+"""Turns a selection into jobs, runs them, and saves each result as it comes."""
+
+import os
+import platform
+import tempfile
+import time
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from benchmarks import workers
+from benchmarks.block import BlockJob
+from benchmarks.cases import CASES, Case
+from benchmarks.host import FirstCallJob, HostJob
+from benchmarks.ops import BuildJob, OpsJob
+from benchmarks.peers import SLOW_BUILDS
+from benchmarks.results import OURS, OpTiming, Record, Results, label
+from benchmarks.workers import Crash, Job
+
+_MOST_OP_WORKERS = 14
+_OTHER_JOBS = (HostJob.name, BlockJob.name, FirstCallJob.name)
+_PACKAGES = (
+    *("torch-blockops", "torch", "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi"),
+    *("flashinfer-python", "quack-kernels", "liger-kernel", "torchao"),
+)
+
+
+def run(path: Path, only: Sequence[str], tokens: Sequence[int], ours_only: bool) -> Results:
+    start = time.monotonic()
+    sizes = _select(only, tokens)
+    if not torch.cuda.is_available():
+        raise SystemExit("The benchmark needs a CUDA GPU. Without one, --report redraws saved results.")
+    results = Results(torch.cuda.get_device_name(), _versions())
+    labels = [label(form.name, case.variant) for case in CASES.values() for form in case.ours]
+
+    def keep(record: Record) -> None:
+        results.add(record)
+        results.ops.sort(key=lambda timing: (labels.index(timing.label), timing.tokens))
+        results.seconds = time.monotonic() - start
+        results.save(path)
+
+    def log(message: str) -> None:
+        print(f"{time.monotonic() - start:4.0f} s  {message}", flush=True)
+
+    # The workers already fill the cores, and a pool of compilers would stay busy into the timings.
+    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as empty_cache:
+        others = [HostJob(ours_only), BlockJob(), FirstCallJob(Path(empty_cache))]
+        jobs: list[Job] = [*([] if ours_only else _builds(sizes)), *_share_out(sizes, ours_only)]
+        jobs += [job for job in others if _matches(only, job.name)]
+        crashes = workers.run(jobs, keep, log)
+
+    retries = [_without_culprit(crash, results) for crash in crashes]
+    final = [crash for crash, retry in zip(crashes, retries, strict=True) if retry is None]
+    for crash in final + workers.run([retry for retry in retries if retry], keep, log):
+        if isinstance(crash.job, OpsJob):
+            for name, missing in _unmeasured(crash.job, results).items():
+                for form in CASES[name].ours:
+                    for count in missing:
+                        keep(OpTiming(form.name, CASES[name].variant, count, failures={OURS: "its worker was lost"}))
+        if not isinstance(crash.job, BuildJob):
+            results.lost[crash.job.name] = crash.reason
+    results.seconds = time.monotonic() - start
+    results.save(path)
+    return results
+
+
+def _matches(patterns: Sequence[str], *names: str) -> bool:
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def _names(case: Case) -> list[str]:
+    return [name for form in case.ours for name in (form.name, label(form.name, case.variant))]
+
+
+def _select(only: Sequence[str], tokens: Sequence[int]) -> dict[str, list[int]]:
+    known = [*(name for case in CASES.values() for name in _names(case)), *_OTHER_JOBS]
+    for pattern in only:
+        if not _matches([pattern], *known):
+            raise SystemExit(f"--only {pattern} matches none of: {', '.join(dict.fromkeys(known))}")
+    chosen = [case for case in CASES.values() if _matches(only, *_names(case))]
+    sizes = {case.name: [count for count in dict.fromkeys(tokens) if case.only_at in (None, count)] for case in chosen}
+    return {name: counts for name, counts in sizes.items() if counts}
+
+
+def _share_out(sizes: dict[str, list[int]], ours_only: bool) -> list[OpsJob]:
+    def compiles(name: str) -> int:
+        return len(sizes[name]) * (1 + sum(peer.compiled for peer in CASES[name].peers))
+
+    count = min(len(sizes), len(os.sched_getaffinity(0)), _MOST_OP_WORKERS)
+    shares: list[list[str]] = [[] for _ in range(count)]
+    for name in sorted(sizes, key=compiles, reverse=True):
+        min(shares, key=lambda share: sum(map(compiles, share))).append(name)
+    return [OpsJob({name: sizes[name] for name in share}, ours_only) for share in shares]
+
+
+def _builds(sizes: dict[str, list[int]]) -> list[BuildJob]:
+    sources = [peer.source or "" for name in sizes for peer in CASES[name].peers]
+    needed = [build for prefix, build in SLOW_BUILDS.items() if any(source.startswith(prefix) for source in sources)]
+    return [BuildJob(builder, arguments) for builder, *arguments in needed]
+
+
+def _unmeasured(job: OpsJob, results: Results) -> dict[str, list[int]]:
+    done = {(timing.label, timing.tokens) for timing in results.ops}
+    sizes = {name: [count for count in counts if (name, count) not in done] for name, counts in job.sizes.items()}
+    return {name: counts for name, counts in sizes.items() if counts}
+
+
+def _without_culprit(crash: Crash, results: Results) -> OpsJob | None:
+    if not isinstance(crash.job, OpsJob) or not crash.culprit.contender:
+        return None
+    return OpsJob(_unmeasured(crash.job, results), crash.job.ours_only, {crash.culprit: f"crashed: {crash.reason}"})
+
+
+def _versions() -> dict[str, str]:
+    versions = {"Python": platform.python_version(), "CUDA": str(torch.version.cuda)}
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,91 @@
+"""The speed targets, judged from results alone."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from benchmarks.results import LARGE, MEDIUM, OURS, SMALL, OpTiming, Results
+
+_ROPE = {"apply_rope", "apply_rope_inplace", "apply_rope_table", "apply_rope_table_inplace"}
+_STREAMING = {"rms_norm", "fused_add_rms_norm", "fused_add_rms_norm_inplace", "swiglu", "quantize_nvfp4"} | _ROPE
+_FUSED = {"rms_norm_nvfp4", "fused_add_rms_norm_nvfp4", "swiglu_nvfp4", "dequantize_nvfp4"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    bound: float
+    values: dict[str, float | None]
+    """By what was measured. None where our op failed, which is a miss."""
+    relation: str = ">="
+
+    @property
+    def misses(self) -> list[str]:
+        return [name for name, value in self.values.items() if value is None or not self._allows(value)]
+
+    @property
+    def worst(self) -> float | None:
+        measured = [value for value in self.values.values() if value is not None]
+        return (min if self.relation == ">=" else max)(measured, default=None)
+
+    @property
+    def outcome(self) -> str:
+        return "not measured" if not self.values else "missed" if self.misses else "met"
+
+    def _allows(self, value: float) -> bool:
+        return {">=": value >= self.bound, "<=": value <= self.bound, "<": value < self.bound}[self.relation]
+
+
+def judge(results: Results) -> list[Verdict]:
+    def at(tokens: int, ops: Iterable[str] | None = None) -> list[OpTiming]:
+        timings = [t for t in results.ops if t.tokens == tokens and not t.variant.startswith("width")]
+        return [t for t in timings if ops is None or t.op in ops]
+
+    def wall(name: str, numerator: str, denominator: str) -> dict[str, float | None]:
+        """A contender with several entries is taken at its best."""
+        times = results.wall[name].times if name in results.wall else {}
+        top, bottom = ([us for who, us in times.items() if who.startswith(side)] for side in (numerator, denominator))
+        return {f"{numerator} / {denominator}": min(top) / min(bottom)} if top and bottom else {}
+
+    widths = [t for t in results.ops if t.variant.startswith("width")]
+    libraries = wall("host", OURS, "FlashInfer") | wall("host", OURS, "quack")
+    scratch = _values(at(LARGE), lambda t: None if t.scratch_bytes is None else t.scratch_bytes / t.bytes_moved)
+    return [
+        Verdict(f"{LARGE} tokens: norms, RoPE, SwiGLU, quantize, of copy", 0.95, _of_copy(at(LARGE, _STREAMING))),
+        Verdict(f"{LARGE} tokens: the same, over the best peer", 1 / 1.02, _speedups(at(LARGE, _STREAMING))),
+        Verdict(f"{LARGE} tokens: fused NVFP4, dequantize, of copy", 0.90, _of_copy(at(LARGE, _FUSED))),
+        Verdict("quantize_nvfp4 over the best peer", 4, _speedups(at(LARGE, {"quantize_nvfp4"}))),
+        Verdict("fused_add_rms_norm_nvfp4 over the best peer", 2, _speedups(at(LARGE, {"fused_add_rms_norm_nvfp4"}))),
+        Verdict("RoPE over the best peer", 1.1, _speedups(at(LARGE, _ROPE))),
+        Verdict("rms_norm at other widths, of copy", 0.85, _of_copy(widths)),
+        Verdict(f"{SMALL} tokens: every op over the best peer", 1, _speedups(at(SMALL))),
+        Verdict(f"{MEDIUM} tokens: every op over the best peer", 1, _speedups(at(MEDIUM))),
+        Verdict("rms_norm host time, of F.rms_norm's", 1.5, wall("host", OURS, "F.rms_norm"), "<="),
+        Verdict("rms_norm host time, of FlashInfer's and quack's", 1, libraries, "<"),
+        Verdict("block prefill, eager, over the eager twin", 1.2, wall("block prefill", "twin eager", "ours eager")),
+        Verdict(
+            "block prefill, compiled, over the compiled twin",
+            1,
+            wall("block prefill", "twin compiled", "ours compiled"),
+        ),
+        Verdict("block decode, eager, over the eager twin", 1.4, wall("block decode", "twin eager", "ours eager")),
+        Verdict("memory beyond the outputs, of the bytes moved", 0.01, scratch, "<="),
+        Verdict("cache files written by a first call", 0, _files_written(results), "<="),
+    ]
+
+
+def _values(timings: list[OpTiming], value: Callable[[OpTiming], float | None]) -> dict[str, float | None]:
+    return {t.label: value(t) for t in timings if t.ours is None or value(t) is not None}
+
+
+def _of_copy(timings: list[OpTiming]) -> dict[str, float | None]:
+    return _values(timings, lambda t: t.of_copy)
+
+
+def _speedups(timings: list[OpTiming]) -> dict[str, float | None]:
+    return _values(timings, lambda t: t.speedup)
+
+
+def _files_written(results: Results) -> dict[str, float | None]:
+    call = results.first_call
+    # With no kernel in the cache, writing nothing proves nothing.
+    return {"rms_norm": len(call.files_written) if call.cached_kernels else None} if call else {}
