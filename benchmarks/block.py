@@ -16,6 +16,7 @@ class BlockJob(Job):
 
     def prepare(self) -> Steps:
 
+        # Not at the top: the first-call job must set its cache folder before the package is imported.
         from examples import llama_block as llama
 
         torch.manual_seed(0)

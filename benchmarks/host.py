@@ -34,9 +34,10 @@ class HostJob(Job):
         self._failures: dict[str, str] = {}
 
     def prepare(self) -> Steps:
-        import torch_blockops  # noqa: F401
+        import torch_blockops
 
         self._admit(OURS, lambda x, w: torch.ops.blockops.rms_norm(x, w, EPS))
+        self._admit("torch_blockops.rms_norm", lambda x, w: torch_blockops.rms_norm(x, w, EPS))
         self._admit("F.rms_norm", lambda x, w: F.rms_norm(x, (HIDDEN,), w, EPS))
         for name, (source, bind) in ({} if self._ours_only else _LIBRARIES).items():
             try:
@@ -56,7 +57,7 @@ class HostJob(Job):
             torch.cuda.synchronize()
         kernels = [event.key for event in profile.key_averages() if event.device_time_total > 0]
         names = [kernel.removeprefix("void ").split("<")[0][:80] for kernel in kernels]
-        record.note = f"F.rms_norm ran {', '.join(names) or 'a kernel that the profiler did not see'}"
+        record.note = f"ours is torch.ops.blockops.rms_norm; F.rms_norm ran {', '.join(names) or 'no kernel seen'}"
         yield record
 
     def _admit(self, name: str, function: Function) -> None:

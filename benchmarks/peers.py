@@ -17,7 +17,7 @@ from benchmarks.timing import Function
 _LIGER = "liger_kernel.ops"
 _TORCHAO = "torchao.prototype.mx_formats.nvfp4_tensor"
 
-# C++ builds of about a minute, by the function that needs them: (builder, *arguments).
+# C++ builds of about a minute, by how a peer's source begins: (builder, *arguments).
 SLOW_BUILDS = {
     "flashinfer.rope:": ("flashinfer.rope:get_rope_module",),
     "flashinfer.activation:": ("flashinfer.activation:get_act_and_mul_module", "silu"),
@@ -159,7 +159,9 @@ def torchao_quantize(producer: Function, swizzled: bool) -> Contender:
     def call(torchao: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         y, *rest = producer(*inputs[:-1])
         scales, data = torchao.nvfp4_quantize(y, 16, inputs[-1])
-        return data, torchao.to_blocked(scales) if swizzled else scales, *rest
+        if swizzled:  # As bytes, since Inductor cannot pad FP8 on every back end.
+            scales = torchao.to_blocked(scales.view(torch.uint8)).view(scales.dtype)
+        return data, scales, *rest
 
     return Contender("torchao compiled", call, _TORCHAO, compiled=True)
 
