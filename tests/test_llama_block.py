@@ -1,0 +1,150 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
+
+import torch_blockops
+from examples import llama_block as llama
+
+MODES = ["bf16", "nvfp4"]
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def inputs_of(tokens, device, dtype=torch.bfloat16):
+    return llama.random_inputs(llama.SMALL, 2, tokens, device, dtype)
+
+
+def block_and_twin(mode, device):
+    block = llama.Block(llama.SMALL, device).requires_grad_(False)
+    return block if mode == "bf16" else llama.NVFP4Block(block, inputs_of(32, device)), llama.Twin(block)
+
+
+def traced_calls(mode):
+    """The graph's calls, a line to each of our ops. Indexing is left out: torch versions spell it differently."""
+    recorder = EagerAndRecordGraphs()
+    torch.compile(block_and_twin(mode, "cpu")[0], backend=recorder, fullgraph=True)(*inputs_of(8, "cpu"))
+    (graph,) = recorder.graphs
+    text = ""
+    for node in graph.graph.nodes:
+        if str(node.target).startswith("blockops."):
+            text += "\n" + str(node.target).removesuffix(".default")
+        elif node.op.startswith("call") and (name := getattr(node.target, "__name__", node.target)) != "getitem":
+            text += " " + name
+    return text.strip()
+
+
+def test_bf16_graph():
+    assert_expected_inline(
+        traced_calls("bf16"),
+        """\
+blockops.fused_add_rms_norm linear view transpose split_with_sizes
+blockops.apply_rope_table scaled_dot_product_attention transpose flatten linear
+blockops.fused_add_rms_norm linear chunk
+blockops.swiglu linear""",
+    )
+
+
+def test_nvfp4_graph():
+    assert_expected_inline(
+        traced_calls("nvfp4"),
+        """\
+blockops.fused_add_rms_norm_nvfp4
+blockops.dequantize_nvfp4 linear view transpose split_with_sizes
+blockops.apply_rope_table scaled_dot_product_attention transpose flatten
+blockops.nvfp4_global_scale
+blockops.quantize_nvfp4
+blockops.dequantize_nvfp4 linear
+blockops.fused_add_rms_norm_nvfp4
+blockops.dequantize_nvfp4 linear chunk
+blockops.swiglu_nvfp4
+blockops.dequantize_nvfp4 linear""",
+    )
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+@pytest.mark.parametrize("mode", MODES)
+def test_block_agrees_with_twin(mode, tokens, device):
+    block, twin = block_and_twin(mode, device)
+    inputs = inputs_of(tokens, device)
+    assert llama.relative_error(block(*inputs), twin(*inputs), inputs) <= llama.TOLERANCES[mode]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_one_graph_serves_every_length(mode, device):
+    block, _ = block_and_twin(mode, device)
+    counter = CompileCounter()
+    compiled = torch.compile(block, backend=counter, fullgraph=True, dynamic=True)
+    for tokens in (5, 16, 131, 300):
+        inputs = inputs_of(tokens, device)
+        torch.testing.assert_close(compiled(*inputs), block(*inputs), rtol=0, atol=0)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES)
+def test_reduce_overhead(mode):
+    block, _ = block_and_twin(mode, "cuda")
+    compiled = torch.compile(block, fullgraph=True, mode="reduce-overhead")
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    # The first call warms up and the second records. New inputs show that the replays compute.
+    for _ in range(4):
+        inputs = inputs_of(48, "cuda")
+        torch.compiler.cudagraph_mark_step_begin()
+        assert llama.relative_error(compiled(*inputs), block(*inputs), inputs) <= llama.TOLERANCES["bf16"]
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_gradients_agree_with_twin(compiled, device):
+    block = llama.Block(llama.SMALL, device, torch.float32)
+    x, residual, cos, sin = inputs_of(19, device, torch.float32)
+    leaves = [x.requires_grad_(), residual.requires_grad_(), *block.parameters()]
+    upstream = [torch.randn_like(x), torch.randn_like(x)]
+    ours = torch.compile(block, backend="aot_eager", fullgraph=True) if compiled else block
+
+    got = torch.autograd.grad(ours(x, residual, cos, sin), leaves, upstream)
+    expected = torch.autograd.grad(llama.Twin(block)(x, residual, cos, sin), leaves, upstream)
+    for gradient, reference in zip(got, expected, strict=True):
+        assert (gradient - reference).norm() <= 1e-4 * reference.norm()
+
+
+def test_script_passes():
+    root = Path(__file__).parent.parent
+    path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    script = subprocess.run(
+        [sys.executable, root / "examples/llama_block.py"],
+        env={**os.environ, "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert script.returncode == 0, script.stdout + script.stderr
+    assert "bf16: blockops in the compiled graph: fused_add_rms_norm, apply_rope_table," in script.stdout
+    assert "nvfp4: blockops in the compiled graph: fused_add_rms_norm_nvfp4," in script.stdout
+    assert ("reference" in script.stdout) != torch.cuda.is_available()
+
+
+@pytest.mark.parametrize(
+    ("op", "broken", "failing_modes"),
+    [
+        ("apply_rope_table", lambda q, k, cos, sin, interleaved: (q, k), ["bf16", "nvfp4"]),
+        ("fused_add_rms_norm", lambda x, r, w, eps: torch.ops.blockops.fused_add_rms_norm(x, r, None, eps), ["bf16"]),
+        ("swiglu_nvfp4", lambda gate, up, scale: torch.ops.blockops.swiglu_nvfp4(up, gate, scale), ["nvfp4"]),
+        ("nvfp4_global_scale", lambda x: torch.tensor(torch.nan), ["nvfp4"]),
+    ],
+    ids=["no rotation", "no norm weight", "gate and up swapped", "NaN"],
+)
+def test_script_fails_when_an_op_is_wrong(op, broken, failing_modes, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(llama, "compile_and_list_ops", lambda block, backend: (block, []))
+    monkeypatch.setattr(torch_blockops, op, broken)
+    assert llama.main() == 1
+    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines() if "ABOVE" in line] == failing_modes
