@@ -91,7 +91,7 @@ class GlobalScaleKernel:
 @functools.lru_cache(maxsize=1024)
 def _plan(geometry: Any, device_index: int) -> tuple[Callable[..., None], list[int]]:
     dtype, shape = geometry[:2]
-    tile = tiling.for_elementwise(shape[-1] if shape else 1, VECTOR_BYTES // dtype.itemsize, 4, block_threads=256)
+    tile = tiling.elementwise_tile(shape[-1] if shape else 1, VECTOR_BYTES // dtype.itemsize, 4, block_threads=256)
     operands, arguments = RowOperands.plan([geometry], [Role.INPUT_ROWS])
     return cache.load(GlobalScaleKernel(device.architecture(device_index), operands, tile)), arguments
 

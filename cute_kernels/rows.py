@@ -12,9 +12,9 @@ from cutlass import Float32, Int32, Int64, cute
 from cute_kernels import tiling
 from cute_kernels.core.control import await_earlier_kernels, when
 from cute_kernels.core.numbers import ELEMENT_TYPES
-from cute_kernels.core.operands import VECTOR_BYTES, Geometry, Role, RowOperands, describe
+from cute_kernels.core.operands import VECTOR_BYTES, Role, RowOperands, describe
 from cute_kernels.core.stages import Encoder, Producer
-from cute_kernels.core.tile import Lane, Tile, ceil_div
+from cute_kernels.core.tile import Lane, ceil_div
 from cute_kernels.formats import floats, nvfp4
 from cute_kernels.producers import elementwise, norm
 from cute_kernels.runtime import cache, device
@@ -38,9 +38,7 @@ class RowKernel:
     encoder: Encoder
     dtype: torch.dtype
     operands: RowOperands
-    tile: Tile
-    spans_in_grid: int
-    prefetch: int | None
+    schedule: tiling.Schedule
 
     def argument_types(self) -> list[Any]:
         scalars = self.producer.scalar_count + self.encoder.scalar_count
@@ -48,11 +46,12 @@ class RowKernel:
 
     @cute.jit
     def __call__(self, stream: Any, arguments: tuple) -> None:
-        multiple = self.encoder.row_multiple()
+        tile, multiple = self.schedule.tile, self.encoder.row_multiple()
         rows = ceil_div(self.operands.row_count(arguments), multiple) * multiple
         self.blockops_rows(arguments).launch(
-            grid=[Int32(ceil_div(rows, self.tile.rows) * self.spans_in_grid), 1, 1],
-            block=[self.tile.block_threads, 1, 1],
+            grid=[Int32(ceil_div(rows, tile.rows) * self.schedule.spans_in_grid), 1, 1],
+            block=[tile.block_threads, 1, 1],
+            smem=self.schedule.ballast_bytes,
             stream=stream,
             use_pdl=self.architecture.overlaps_launches,
         )
@@ -68,16 +67,14 @@ class RowKernel:
         inputs = *tensors[:tensor_count], *scalars[:scalar_count]
         outputs = *tensors[tensor_count:], *scalars[scalar_count:]
         row_count = self.operands.row_count(arguments)
-        lane = Lane.of_block(self.tile, cute.arch.block_idx()[0], row_count, self.spans_in_grid)
+        lane = Lane.of_block(self.schedule.tile, cute.arch.block_idx()[0], row_count, self.schedule.spans_in_grid)
 
         def work() -> None:
             emit = self.encoder.emitter(self.architecture, *outputs)
             self.producer.produce(lane, emit, ELEMENT_TYPES[self.dtype], *inputs)
 
-        if self.prefetch is not None:
-            if "B" in self.tile.flags:
-                when(lane.row < self.prefetch, lambda: self.producer.prefetch(lane, *inputs))
-            self.producer.prefetch(lane, *inputs, ahead=self.prefetch)
+        if self.architecture.overlaps_launches and self.schedule.prefetch is not None:
+            self.producer.prefetch(lane, self.schedule.prefetch, *inputs)
         await_earlier_kernels(self.architecture)
         when(self.encoder.row_multiple() == 1 or lane.row - lane.row_in_block < row_count, work)
         self.encoder.pad(lane, *outputs)
@@ -103,24 +100,16 @@ def _plan(
         return _Plan(None, to_copy=to_copy)
 
     # A decoder's rows have the dtype of its output.
-    dtype = geometries[0 if producer.packing == 1 else len(producer.roles())][0]
-    width, reduced_dtype = shape[-1] * producer.packing, producer.reduced_dtype(geometries)
-    vector = VECTOR_BYTES // (reduced_dtype or dtype).itemsize
-    few = math.prod(shape) * producer.packing < tiling.FEW_VALUES
-    if reduced_dtype is None:
-        tile = tiling.for_elementwise(width, encoder.chunk or vector, 1 if few else producer.packing)
-    else:
-        tile = tiling.for_reduction(width, vector, encoder.chunk or vector)
-    operands, arguments = RowOperands.plan(geometries, roles)
+    decodes = producer.packing > 1
+    dtype = geometries[len(producer.roles()) if decodes else 0][0]
+    width, few = shape[-1] * producer.packing, math.prod(shape) * producer.packing < tiling.FEW_VALUES
     architecture = device.architecture(device_index)
-    spans_in_grid = tile.spans if reduced_dtype is None else 1
-    prefetch = (
-        tiling.prefetch(0 if few or (encoder.chunk is None and (reduced_dtype or producer.packing > 1)) else None)
-        if architecture.overlaps_launches
-        else None
-    )
-    kernel = RowKernel(architecture, producer, encoder, dtype, operands, tile, spans_in_grid, prefetch)
-    return _Plan(cache.load(kernel), arguments)
+    if reduction := producer.reduction(geometries):
+        schedule = tiling.reduction(width, reduction, encoder, few, architecture)
+    else:
+        schedule = tiling.elementwise(width, VECTOR_BYTES // dtype.itemsize, encoder, decodes, few)
+    operands, arguments = RowOperands.plan(geometries, roles)
+    return _Plan(cache.load(RowKernel(architecture, producer, encoder, dtype, operands, schedule)), arguments)
 
 
 def launch(producer: StageCall, encoder: StageCall) -> device.Launch | None:

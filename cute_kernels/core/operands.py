@@ -5,12 +5,12 @@ Addresses cost less host time than tensors do, and let any number of leading dim
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from cutlass import Int64, cute
+from cutlass import AddressSpace, Int64, cute
 
 from cute_kernels.core.numbers import ELEMENT_TYPES
 
@@ -42,7 +42,7 @@ def is_contiguous(geometry: Geometry) -> bool:
 
 
 def global_pointer(dtype: Any, address: Int64, aligned_to: int) -> cute.Pointer:
-    return cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=aligned_to)
+    return cute.make_ptr(dtype, address, AddressSpace.gmem, assumed_align=aligned_to)
 
 
 class Role(enum.Enum):
@@ -69,14 +69,15 @@ class Rows(NamedTuple):
 
     operand: Operand
     address: Int64
-    row_layout: cute.Layout | None
+    # From a row's number to its offset in elements.
+    row_layout: Callable[[Any], Any]
 
     @property
     def dtype(self) -> Any:
         return ELEMENT_TYPES[self.operand.dtype]
 
     def pointer(self, row: Int64 | int = 0) -> cute.Pointer:
-        offset = row * self.operand.row_stride if self.row_layout is None else self.row_layout(row)
+        offset = self.row_layout(row)
         return global_pointer(self.dtype, self.address + offset * self.operand.dtype.itemsize, self.operand.alignment)
 
     def first(self) -> Any:
@@ -127,12 +128,17 @@ class RowOperands:
         def take() -> tuple[Int64, ...]:
             return tuple(next(arguments) for _ in range(self.depth))
 
+        def bound(operand: Operand, address: Int64) -> Rows:
+            stride = operand.row_stride
+            if stride is None:
+                return Rows(operand, address, cute.make_layout(extents, stride=take()))
+            return Rows(operand, address, lambda row: row * stride)
+
         addresses = [operand and next(arguments) for operand in self.operands]
         extents = take()
         return [
-            operand
-            and Rows(operand, address, cute.make_layout(extents, stride=take()) if operand.row_stride is None else None)
-            for operand, address in zip(self.operands, addresses, strict=True)
+            None if operand is None else bound(operand, at)
+            for operand, at in zip(self.operands, addresses, strict=True)
         ]
 
 

@@ -1,17 +1,24 @@
 """The two halves of a row kernel. Each is a frozen dataclass of its compile-time options."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-import torch
 from cutlass import cute
 
-from cute_kernels.core.operands import Geometry, Role, Rows
+from cute_kernels.core.operands import Geometry, Role
 from cute_kernels.core.tile import Lane
 from cute_kernels.runtime.device import Architecture
 
 # Takes a lane and its fragments, one a step, already rounded to the dtype that an unfused op would store.
 Emit = Callable[[Lane, Sequence[cute.Tensor]], None]
+
+
+class Reduction(NamedTuple):
+    """A row is dealt out, `vector` values at a time, to `accumulators` sums. It is made from `inputs` tensors."""
+
+    vector: int
+    accumulators: int
+    inputs: int
 
 
 class Stage:
@@ -26,11 +33,12 @@ class Producer(Stage):
     # How many values an element of its first tensor holds.
     packing: ClassVar[int] = 1
 
-    def reduced_dtype(self, geometries: Sequence[Geometry | None]) -> torch.dtype | None:
-        """The dtype of the row that it sums over, if any. One block then takes the whole row."""
+    def reduction(self, geometries: Sequence[Geometry | None]) -> Reduction | None:
+        """How it sums over a row, if it does. One block then takes the whole row."""
         return None
 
-    def prefetch(self, lane: Lane, *arguments: Any, ahead: int = 0) -> None:
+    def prefetch(self, lane: Lane, ahead: int, *arguments: Any) -> None:
+        """Start its inputs, `ahead` rows on, on their way to L2."""
         raise NotImplementedError
 
     def produce(self, lane: Lane, emit: Emit, dtype: Any, *arguments: Any) -> None:
@@ -46,7 +54,7 @@ class Encoder(Stage):
         """Rows are padded to a multiple of this, and `pad` is called for the extra ones too."""
         return 1
 
-    def pad(self, lane: Lane, *arguments: Rows) -> None:
+    def pad(self, lane: Lane, *arguments: Any) -> None:
         pass
 
     def emitter(self, architecture: Architecture, *arguments: Any) -> Emit:

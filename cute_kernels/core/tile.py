@@ -29,7 +29,8 @@ class Tile:
     threads: int
     steps: int
     rows: int
-    flags: str = ""
+    # Whether what all rows share is loaded where it is used, not at the start.
+    late_loads: bool = False
 
     @property
     def span(self) -> int:
@@ -66,7 +67,7 @@ class Lane:
     def at_span(self, span: Int32 | Int64) -> "Lane":
         return replace(self, span=Int32(span) if self.tile.width < 2**30 else Int64(span))
 
-    def each_span(self, body: Callable[["Lane"], None]) -> None:
+    def each_span(self, body: Callable[["Lane"], object]) -> None:
         repeat(Int32(0), self.tile.spans, 1, lambda span: body(self.at_span(span)))
 
     @property

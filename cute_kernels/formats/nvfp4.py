@@ -115,7 +115,7 @@ class Decode(Producer):
     def roles(self) -> tuple[Role, ...]:
         return Role.INPUT_ROWS, scale_layouts.role(self.scale_layout, Role.INPUT_ROWS), Role.WHOLE
 
-    def prefetch(self, lane: Lane, data: Rows, *rest: Any, ahead: int = 0) -> None:
+    def prefetch(self, lane: Lane, ahead: int, data: Rows, *rest: Any) -> None:
         lane.prefetch(data, packing=2, ahead=ahead)
 
     def produce(self, lane: Lane, emit: Emit, dtype: Any, data: Rows, scales: Rows, global_scale: Rows) -> None:

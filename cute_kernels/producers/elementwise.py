@@ -19,7 +19,7 @@ class Load(Producer):
     def roles(self) -> tuple[Role, ...]:
         return (Role.INPUT_ROWS,)
 
-    def prefetch(self, lane: Lane, x: Rows, ahead: int = 0) -> None:
+    def prefetch(self, lane: Lane, ahead: int, x: Rows) -> None:
         lane.prefetch(x, ahead=ahead)
 
     def produce(self, lane: Lane, emit: Emit, dtype: Any, x: Rows) -> None:
@@ -31,7 +31,7 @@ class SwiGlu(Producer):
     def roles(self) -> tuple[Role, ...]:
         return Role.INPUT_ROWS, Role.INPUT_ROWS
 
-    def prefetch(self, lane: Lane, gate: Rows, up: Rows, ahead: int = 0) -> None:
+    def prefetch(self, lane: Lane, ahead: int, gate: Rows, up: Rows) -> None:
         lane.prefetch(gate, ahead=ahead)
         lane.prefetch(up, ahead=ahead)
 

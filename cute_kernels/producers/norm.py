@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from cutlass import Float32, cute
 
 from cute_kernels.core import ptx
@@ -18,8 +17,10 @@ from cute_kernels.core.control import when
 from cute_kernels.core.numbers import elements, narrow, pairwise, widen
 from cute_kernels.core.operands import VECTOR_BYTES, Geometry, Role, Rows
 from cute_kernels.core.reduce import across_threads
-from cute_kernels.core.stages import Emit, Producer
-from cute_kernels.core.tile import Lane
+from cute_kernels.core.stages import Emit, Producer, Reduction
+from cute_kernels.core.tile import Lane, ceil_div
+
+_WIDEST_CHUNK, _MOST_ACCUMULATORS = 16, 512
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,19 @@ class RmsNorm(Producer):
     def roles(self) -> tuple[Role, ...]:
         return Role.INPUT_ROWS, Role.INPUT_ROWS, Role.WHOLE, Role.OUTPUT_ROWS
 
-    def reduced_dtype(self, geometries: Sequence[Geometry | None]) -> torch.dtype | None:
-        row = geometries[1] or geometries[0]
-        return row and row[0]
+    def reduction(self, geometries: Sequence[Geometry | None]) -> Reduction | None:
+        rows = [geometry for geometry in geometries[:2] if geometry is not None]
+        dtype, shape = rows[-1][:2]
+        vector = VECTOR_BYTES // dtype.itemsize
+        # About three vectors each, but enough of them for the widest chunk that any encoder takes.
+        accumulators = 1 << (ceil_div(shape[-1], 3 * vector) - 1).bit_length()
+        return Reduction(vector, min(max(accumulators, _WIDEST_CHUNK // vector), _MOST_ACCUMULATORS), len(rows))
 
-    def prefetch(
-        self, lane: Lane, x: Rows, residual: Rows | None, weight: Rows | None, *rest: Any, ahead: int = 0
-    ) -> None:
+    def prefetch(self, lane: Lane, ahead: int, x: Rows, residual: Rows | None, weight: Rows | None, *rest: Any) -> None:
         lane.prefetch(x, ahead=ahead)
         if residual is not None:
             lane.prefetch(residual, ahead=ahead)
-        if weight is not None and "W" in lane.tile.flags:
+        if weight is not None and ahead == 0:
             when(lane.row == 0, lambda: lane.prefetch(weight))
 
     def produce(
@@ -85,13 +88,9 @@ class RmsNorm(Producer):
             emit(part, results)
 
         if tile.spans == 1:
-            if "L" in tile.flags:
-                fragments = accumulate(lane)
-                rstd = reciprocal_rms()
-                normalize(lane, fragments, weight and lane.load(weight), rstd)
-                return
-            weights = weight and lane.load(weight)
-            normalize(lane, accumulate(lane), weights, reciprocal_rms())
+            early = None if tile.late_loads else weight and lane.load(weight)
+            fragments, rstd = accumulate(lane), reciprocal_rms()
+            normalize(lane, fragments, early or (weight and lane.load(weight)), rstd)
         else:
             # Too wide for registers. Each thread reads back only what it wrote itself, mostly from L2.
             lane.each_span(accumulate)

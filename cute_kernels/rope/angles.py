@@ -85,7 +85,7 @@ class Computed:
         if self.dtype is None:
             frequencies = _powers(ratio, first, count, pairs)
         else:
-            frequencies = [f.to(Float64) for f in elements(_load(self.dtype, self.alignment, *address, first, count))]
+            frequencies = [f.to(Float64) for f in elements(_load(self.dtype, self.alignment, address[0], first, count))]
         cos, sin, position = [], [], Float64(token.position) * (1 / math.tau)
         for frequency in frequencies:
             whole_turns = cute.math.fma(position, frequency, Float64(_ROUNDER)) - _ROUNDER

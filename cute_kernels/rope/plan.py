@@ -60,7 +60,7 @@ def _plan(
         vector=vector if all(map(has_dense_rows, present)) else 1,
         position_dtype=positions and positions[0],
         source=source,
-        heads_per_thread=tiling.heads_per_thread(q_heads + k_heads, interleaved, few),
+        heads_per_thread=tiling.heads_per_thread(q_heads + k_heads, interleaved, isinstance(source, Computed), few),
     )
     strides = [stride for geometry in heads for stride in _head_strides(geometry)]
     return cache.load(kernel), [

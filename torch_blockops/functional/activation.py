@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from torch_blockops.ops.shortcut import call
+from torch_blockops.ops.registry import call
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from torch_blockops.ops.shortcut import call
+from torch_blockops.ops.registry import call
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0) -> Tensor:

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops.ops import checks
-from torch_blockops.ops.shortcut import call
+from torch_blockops.ops.registry import call
 
 
 def nvfp4_global_scale(x: Tensor) -> Tensor:

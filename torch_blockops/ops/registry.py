@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from torch_blockops import backend
-from torch_blockops.ops.replay import Replayer
+from torch_blockops.ops.replay import MISS, Replayer
 
 _LIBRARY = torch.library.Library("blockops", "DEF")
-CUDA_IMPLEMENTATIONS: dict[str, Replayer] = {}
+# By op: makes the `Call` for its arguments.
+CHECKERS: dict[str, Callable[..., "Call"]] = {}
+_REPLAYERS: dict[str, Replayer] = {}
 
 Outputs = Tensor | tuple[Tensor, ...] | None
 Gradients = Sequence[Tensor | None]
@@ -66,33 +68,39 @@ class _Recorded(torch.autograd.Function):
         return (None, None, *grads, *[None] * len(needs_grad))[: 2 + len(needs_grad)]
 
 
-class _LeadsToCuda(dict[int, bool]):
-    """Whether the CUDA implementation comes right after autograd, for a dispatch key set given by its bits."""
-
-    def __missing__(self, bits: int) -> bool:
-        rest = torch._C.DispatchKeySet.from_raw_repr(bits) & torch._C._after_autograd_keyset
-        return self.setdefault(bits, rest.highestPriorityTypeId() == torch._C.DispatchKey.CUDA)
-
-
-_LEADS_TO_CUDA = _LeadsToCuda()
+def call(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Call an op with all its arguments. A repeated CUDA call skips the dispatcher, unless something is watching."""
+    if not (
+        torch.compiler.is_compiling()
+        or torch._C._has_torch_function(args)
+        or torch.autograd.profiler._is_profiler_enabled
+    ):
+        outputs = _REPLAYERS[name].replay(args, kwargs)
+        if outputs is not MISS:
+            return outputs
+    return getattr(torch.ops.blockops, name).default(*args, **kwargs)
 
 
 def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool = True) -> None:
     """Register an op. `make_call` takes its name and then its arguments, and repeats the schema's defaults."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.blockops, name).default
-    bind = functools.partial(make_call, name)
+    bind = CHECKERS[name] = functools.partial(make_call, name)
 
-    def run_on_cuda(*args: Any, **kwargs: Any) -> tuple[Outputs, Any]:
-        call = bind(*args, **kwargs)
-        if call.dtype is torch.float64 or not backend.runs_kernels(call.device.index):
-            return call.reference(), None
-        outputs = call.allocate()
-        return outputs, call.launch(outputs)
+    replayer = _REPLAYERS[name] = Replayer(op._schema)
 
-    mutated = [place for place, argument in enumerate(op._schema.arguments) if argument.is_write]
-    CUDA_IMPLEMENTATIONS[name] = Replayer(run_on_cuda, mutated)
-    cuda = CUDA_IMPLEMENTATIONS[name].call
+    def cuda(*args: Any, **kwargs: Any) -> Outputs:
+        outputs = replayer.replay(args, kwargs)
+        if outputs is not MISS:
+            return outputs
+        checked = bind(*args, **kwargs)
+        if checked.dtype is torch.float64 or not backend.runs_kernels(checked.device.index):
+            return checked.reference()
+        outputs = checked.allocate()
+        if launch := checked.launch(outputs):
+            replayer.record(args, kwargs, outputs, launch)
+        torch.autograd.graph.increment_version([args[place] for place in replayer.mutated])
+        return outputs
 
     def below_autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
         with torch._C._AutoDispatchBelowAutograd():
@@ -101,8 +109,11 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
     # Written out because `register_autograd` refuses ops that mutate, and always takes a second trip through the
     # dispatcher, which costs a small call about as much host time as its launch.
     def autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
+        outputs = replayer.replay(args, kwargs)
+        if outputs is not MISS:
+            return outputs
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            if mutated:
+            if replayer.mutated:
                 raise RuntimeError(
                     f"blockops.{name}: an input requires grad, but an in-place op has no gradient; "
                     f"call {name.removesuffix('_inplace')}, or use torch.no_grad()"
@@ -110,7 +121,8 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
             if differentiable:
                 run = functools.partial(below_autograd, keyset, **kwargs)
                 return _Recorded.apply(run, functools.partial(bind, **kwargs), *args)
-        elif _LEADS_TO_CUDA[keyset.raw_repr()]:
+        elif (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId() == torch._C.DispatchKey.CUDA:
+            # Called from here, it records the thread's dispatch keys as the next such call will have them.
             return cuda(*args, **kwargs)
         return below_autograd(keyset, *args, **kwargs)
 

@@ -1,24 +1,42 @@
 """Repeats a CUDA call without checking or planning it again.
 
 A small call's time is nearly all on the host. Its checks, outputs and launch follow from its scalar arguments and
-its tensors' geometry, so a later call that shares them only has to allocate and launch.
+from what PyTorch's tensor guards compare: type, dtype, device, shape, strides, `requires_grad`, and the dispatch keys
+of both the tensor and the thread. Add alignment and the grad mode, and a call that matches one which reached the
+kernel needs neither the checks nor the dispatcher. It only has to allocate and launch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.utils import fill_defaults
 
-_MOST_REMEMBERED = 4096
+MISS = object()
+
+_MOST_SHAPES, _MOST_LAYOUTS = 4096, 32
+_guards: Any = torch._C._dynamo.guards
 # What Inductor's generated code allocates with. It takes half the time of `torch.empty`, on the current device.
-_empty_strided = torch._C._dynamo.guards._empty_strided_cuda
-
-Key = tuple[Any, ...]
+_empty_strided = _guards._empty_strided_cuda
 
 
-class _Replay:
-    def __init__(self, launch: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+def _split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
+    key, tensors = [args[0].shape, torch.is_grad_enabled(), *kwargs.items()], []
+    for argument in args:
+        if isinstance(argument, Tensor):
+            tensors.append(argument)
+            key.append(Tensor)
+        else:
+            key.append(argument)
+    return tuple(key), tensors
+
+
+class _Recording:
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], launch: Any) -> None:
+        sizes, strides = [list(t.shape) for t in inputs], [list(t.stride()) for t in inputs]
+        self.matches = _guards.TensorGuards(*inputs, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        self.misalignments = [tensor.data_ptr() & 15 for tensor in inputs]
         self.function, self.device_index, tensors, self.arguments = launch
         # Tensors hash by identity. Any that is neither an input nor an output is scratch space.
         places = {tensor: place for place, tensor in enumerate(dict.fromkeys((*inputs, *outputs, *tensors)))}
@@ -26,74 +44,55 @@ class _Replay:
         self.allocations = [(tuple(t.shape), t.stride(), t.dtype) for t in list(places)[len(inputs) :]]
         self.output_count = len(outputs)
 
-    def run(self, addresses: list[int]) -> Any:
+
+class Replayer:
+    """The recorded calls of one op."""
+
+    def __init__(self, schema: torch.FunctionSchema) -> None:
+        self._schema = schema
+        # Only tensors come before these, so they are places among the tensors too.
+        self.mutated = [place for place, argument in enumerate(schema.arguments) if argument.is_write]
+        self._recordings: dict[tuple[Any, ...], tuple[_Recording, ...]] = {}
+
+    def record(self, args: Sequence[Any], kwargs: dict[str, Any], outputs: Any, launch: Any) -> None:
+        """`launch` is the one kernel launch, on these very tensors, that the whole call came to."""
+        inputs = _split(args, kwargs)[1]
+        # A tensor passed twice would not show which of its places the kernel reads.
+        if len(set(inputs)) < len(inputs) or launch.device_index != torch._C._cuda_getDevice():
+            return
+        recording = _Recording(inputs, (outputs,) if isinstance(outputs, Tensor) else outputs or (), launch)
+        if len(self._recordings) >= _MOST_SHAPES:
+            self._recordings.clear()
+        # The dispatcher drops arguments that have their default value, and the typed functions pass them all.
+        for key in {_split(args, kwargs)[0], _split(*fill_defaults(self._schema, args, kwargs))[0]}:
+            self._recordings[key] = (recording, *self._recordings.get(key, ()))[:_MOST_LAYOUTS]
+
+    def replay(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return the outputs, or `MISS` having done nothing. The arguments may be anything at all."""
+        try:
+            key, tensors = _split(args, kwargs)
+            recordings = self._recordings.get(key, ())
+        except (AttributeError, TypeError, RuntimeError):  # No tensor first, or a symbolic or ragged shape.
+            return MISS
+        for recording in recordings:
+            if recording.matches(*tensors):
+                addresses = [tensor.data_ptr() for tensor in tensors]
+                if [address & 15 for address in addresses] == recording.misalignments:
+                    break
+        else:
+            return MISS
+        if recording.device_index != torch._C._cuda_getDevice():
+            return MISS
+        if self.mutated:
+            if len({addresses[place] for place in self.mutated}) < len(self.mutated):
+                return MISS
+            torch.autograd.graph.increment_version([tensors[place] for place in self.mutated])
+
         allocated = []
-        for allocation in self.allocations:
+        for allocation in recording.allocations:
             tensor = _empty_strided(*allocation)
             allocated.append(tensor)
             addresses.append(tensor.data_ptr())
-        stream = torch._C._cuda_getCurrentRawStream(self.device_index)
-        self.function(stream, (*map(addresses.__getitem__, self.places), *self.arguments))
-        return allocated[0] if self.output_count == 1 else tuple(allocated[: self.output_count]) or None
-
-
-class Replayer:
-    """One op's CUDA implementation.
-
-    `run` returns the op's outputs and, if one launch on those very tensors was all it did, that launch. `mutated` are
-    the places of the arguments that the op writes, which only tensors precede.
-    """
-
-    def __init__(self, run: Callable[..., tuple[Any, Any]], mutated: Sequence[int]) -> None:
-        self._run, self._mutated = run, mutated
-        # None for a call that has succeeded but has no replay.
-        self._known: dict[Key, _Replay | None] = {}
-
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*self._describe(args, kwargs), args, kwargs)
-
-    def call_if_known(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For arguments that the dispatcher has not seen. The first call of each kind is left to `op` to refuse."""
-        key, addresses = self._describe(args, kwargs)
-        if key in self._known:
-            return self._call(key, addresses, args, kwargs)
-        outputs = op(*args, **kwargs)
-        # The dispatcher resolves a lazily negated view, whose memory holds the opposite values.
-        if not any(isinstance(argument, Tensor) and argument.is_neg() for argument in args):
-            self._remember(key, self._known.get(key))
-        return outputs
-
-    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Key, list[int]]:
-        parts: list[Any] = [*kwargs.items()]
-        addresses = []
-        for t in args:
-            if isinstance(t, Tensor):
-                address = t.data_ptr()
-                addresses.append(address)
-                parts += t.dtype, t.shape, t.stride(), t.get_device(), t.is_neg(), address & 15
-            else:
-                parts.append(t)
-        if self._mutated:
-            parts.append(len({args[place].data_ptr() for place in self._mutated if isinstance(args[place], Tensor)}))
-        return tuple(parts), addresses
-
-    def _call(self, key: Key, addresses: list[int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        replay = self._known.get(key)
-        if replay is not None and replay.device_index == torch._C._cuda_getDevice():
-            outputs = replay.run(addresses)
-        else:
-            outputs, launch = self._run(*args, **kwargs)
-            inputs = [argument for argument in args if isinstance(argument, Tensor)]
-            # A tensor passed twice would not show which of its places the kernel reads.
-            if launch is not None and len(set(inputs)) == len(inputs):
-                self._remember(
-                    key, _Replay(launch, inputs, (outputs,) if isinstance(outputs, Tensor) else outputs or ())
-                )
-        if self._mutated:
-            torch.autograd.graph.increment_version([args[place] for place in self._mutated])
-        return outputs
-
-    def _remember(self, key: Key, replay: _Replay | None) -> None:
-        if len(self._known) >= _MOST_REMEMBERED:
-            self._known.clear()
-        self._known[key] = replay
+        stream = torch._C._cuda_getCurrentRawStream(recording.device_index)
+        recording.function(stream, (*map(addresses.__getitem__, recording.places), *recording.arguments))
+        return allocated[0] if recording.output_count == 1 else tuple(allocated[: recording.output_count]) or None

@@ -1,0 +1,57 @@
+"""Every kernel compiles, GPU or not."""
+
+import pytest
+from samples import OPS, SAMPLES, make_inputs, shape_for
+
+pytest.importorskip("cutlass")
+
+from compile_only import kernels_of
+
+from cute_kernels.runtime import cache, device
+
+ELF_MAGIC = b"\x7fELF"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def empty_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BLOCKOPS_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setattr(cache, "_LOADED", {})
+        yield
+
+
+def assert_builds(kernels):
+    assert kernels
+    for kernel in kernels:
+        assert callable(cache.load(kernel))
+        # The host's object file, and the GPU's inside it.
+        assert cache.entry_path(kernel).read_bytes().count(ELF_MAGIC) >= 2
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_every_sample_builds_for_hopper(name):
+    assert_builds({kernel for sample in SAMPLES[name] for kernel in kernels_of(name, *sample.make("cpu"))})
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "fused_add_rms_norm_inplace", "fused_add_rms_norm_nvfp4"])
+def test_a_row_too_wide_for_registers_builds(name):
+    assert_builds(kernels_of(name, *make_inputs(name, "cpu", (2, 131072))))
+
+
+@pytest.mark.parametrize("capability", [80, 89, 100, 120])
+@pytest.mark.parametrize("name", OPS)
+def test_builds_for_other_architectures(name, capability):
+    assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), capability))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_number_of_rows_picks_among_at_most_two_kernels(name):
+    counts = [*range(1, 301), 2048, 16411]
+    calls = (make_inputs(name, "cpu", shape_for(name, rows)) for rows in counts)
+    assert 1 <= len({kernel for call in calls for kernel in kernels_of(name, *call)}) <= 2
+
+
+@pytest.mark.parametrize("major, minor, name", [(7, 5, None), (8, 6, "sm_86"), (9, 0, "sm_90a"), (99, 0, None)])
+def test_which_gpus_are_supported(major, minor, name):
+    architecture = device.architecture_of(major, minor)
+    assert (architecture and architecture.name) == name
