@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +20,18 @@ import torch_blockops as ops
 # Relative errors against the bf16 twin. Four bits cost a tenth of each projection's input, and that compounds.
 TOLERANCES = {"bf16": 0.03, "nvfp4": 0.4}
 
+
+class Angles(NamedTuple):
+    """A model makes these once for all its layers: a value a pair for our op, and a value a column for the twin."""
+
+    cos: Tensor
+    sin: Tensor
+    full_cos: Tensor
+    full_sin: Tensor
+
+
 Stream = tuple[Tensor, Tensor]
-Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
+Inputs = tuple[Tensor, Tensor, Angles]
 
 
 @dataclass(frozen=True)
@@ -60,20 +70,19 @@ class Block(nn.Module):
         self.gate_up = projection(2 * config.mlp, config.hidden)
         self.down = projection(config.hidden, config.mlp)
 
-    def forward(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> Stream:
-        activations, residual = self.mlp_activations(x, residual, cos, sin)
+    def forward(self, x: Tensor, residual: Tensor, angles: Angles) -> Stream:
+        activations, residual = self.mlp_activations(x, residual, angles)
         return F.linear(activations, self.down), residual
 
-    def mlp_activations(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> Stream:
+    def mlp_activations(self, x: Tensor, residual: Tensor, angles: Angles) -> Stream:
         x, residual = ops.fused_add_rms_norm(x, residual, self.attention_norm, self.config.eps)
-        x = F.linear(self.attend(F.linear(x, self.qkv), cos, sin), self.out)
+        x = F.linear(self.attend(F.linear(x, self.qkv), angles), self.out)
         x, residual = ops.fused_add_rms_norm(x, residual, self.mlp_norm, self.config.eps)
         return ops.swiglu(*F.linear(x, self.gate_up).chunk(2, -1)), residual
 
-    def attend(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def attend(self, qkv: Tensor, angles: Angles) -> Tensor:
         q, k, v = split_heads(qkv, self.config)
-        pairs = self.config.head_dim // 2
-        q, k = ops.apply_rope_table(q, k, cos[:, :pairs], sin[:, :pairs], interleaved=False)
+        q, k = ops.apply_rope_table(q, k, angles.cos, angles.sin, interleaved=False)
         return causal_attention(q, k, v)
 
 
@@ -89,12 +98,12 @@ class NVFP4Block(nn.Module):
             self.mlp_scale = nn.Buffer(ops.norm_global_scale(block.mlp_norm))
             self.swiglu_scale = nn.Buffer(4 * ops.nvfp4_global_scale(block.mlp_activations(*calibration)[0]))
 
-    def forward(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> Stream:
+    def forward(self, x: Tensor, residual: Tensor, angles: Angles) -> Stream:
         block, eps = self.block, self.block.config.eps
         data, scales, residual = ops.fused_add_rms_norm_nvfp4(
             x, residual, block.attention_norm, self.attention_scale, eps
         )
-        x = block.attend(nvfp4_linear(data, scales, self.attention_scale, block.qkv), cos, sin)
+        x = block.attend(nvfp4_linear(data, scales, self.attention_scale, block.qkv), angles)
         out_scale = ops.nvfp4_global_scale(x)
         data, scales = ops.quantize_nvfp4(x, out_scale)
         x = nvfp4_linear(data, scales, out_scale, block.out)
@@ -119,10 +128,11 @@ class Twin(nn.Module):
         self.attention_norm, self.qkv, self.out = block.attention_norm, block.qkv, block.out
         self.mlp_norm, self.gate_up, self.down = block.mlp_norm, block.gate_up, block.down
 
-    def forward(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> Stream:
+    def forward(self, x: Tensor, residual: Tensor, angles: Angles) -> Stream:
         residual = x + residual
         x = F.rms_norm(residual, (self.config.hidden,), self.attention_norm, self.config.eps)
         q, k, v = split_heads(F.linear(x, self.qkv), self.config)
+        cos, sin = angles.full_cos, angles.full_sin
         q, k = q * cos + rotate_half(q) * sin, k * cos + rotate_half(k) * sin
         residual = F.linear(causal_attention(q, k, v), self.out) + residual
 
@@ -148,11 +158,12 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def random_inputs(config: Config, batch: int, tokens: int, device: str, dtype: torch.dtype = torch.bfloat16) -> Inputs:
-    """A stream as small as embeddings are, and cos and sin as Hugging Face models lay them out."""
+    """A stream as small as embeddings are, and the angles of its positions."""
     x, residual = (0.05 * torch.randn(batch, tokens, config.hidden, device=device, dtype=dtype) for _ in range(2))
     inv_freq = config.rope_base ** -(torch.arange(0, config.head_dim, 2, device=device) / config.head_dim)
-    angles = torch.outer(torch.arange(tokens, device=device), inv_freq).repeat(1, 2)
-    return x, residual, angles.cos().to(dtype), angles.sin().to(dtype)
+    angles = torch.outer(torch.arange(tokens, device=device), inv_freq)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return x, residual, Angles(cos, sin, cos.repeat(1, 2), sin.repeat(1, 2))
 
 
 def relative_error(got: Stream, expected: Stream, inputs: Inputs) -> float:

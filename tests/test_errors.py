@@ -176,3 +176,10 @@ def test_table_ops_do_not_guess_the_pairing(name):
     args, _ = make_inputs(name, "cpu")
     with pytest.raises(RuntimeError, match="interleaved"):
         op(name)(*args)
+
+
+@pytest.mark.parametrize("name, place", [("quantize_nvfp4", 1), ("apply_rope", 2), ("fused_add_rms_norm", 1)])
+def test_none_for_a_required_tensor(name, place, device):
+    args, kwargs = make_inputs(name, device)
+    with pytest.raises(TypeError, match=f"blockops.{name}: .* is None, but must be a tensor"):
+        getattr(torch.ops.blockops, name)(*args[:place], None, *args[place + 1 :], **kwargs)

@@ -106,13 +106,13 @@ def test_reduce_overhead(mode):
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_gradients_agree_with_twin(compiled, device):
     block = llama.Block(llama.SMALL, device, torch.float32)
-    x, residual, cos, sin = inputs_of(19, device, torch.float32)
+    x, residual, angles = inputs_of(19, device, torch.float32)
     leaves = [x.requires_grad_(), residual.requires_grad_(), *block.parameters()]
     upstream = [torch.randn_like(x), torch.randn_like(x)]
     ours = torch.compile(block, backend="aot_eager", fullgraph=True) if compiled else block
 
-    got = torch.autograd.grad(ours(x, residual, cos, sin), leaves, upstream)
-    expected = torch.autograd.grad(llama.Twin(block)(x, residual, cos, sin), leaves, upstream)
+    got = torch.autograd.grad(ours(x, residual, angles), leaves, upstream)
+    expected = torch.autograd.grad(llama.Twin(block)(x, residual, angles), leaves, upstream)
     for gradient, reference in zip(got, expected, strict=True):
         assert (gradient - reference).norm() <= 1e-4 * reference.norm()
 

@@ -85,7 +85,16 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
     """Register an op. `make_call` takes its name and then its arguments, and repeats the schema's defaults."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.blockops, name).default
-    bind = CHECKERS[name] = functools.partial(make_call, name)
+    required = {place: each.name for place, each in enumerate(op._schema.arguments) if str(each.type) == "Tensor"}
+
+    def bind(*args: Any, **kwargs: Any) -> Call:
+        # The dispatcher lets None through as an undefined tensor.
+        for place, argument in required.items():
+            if args[place] is None:
+                raise TypeError(f"blockops.{name}: {argument} is None, but must be a tensor")
+        return make_call(name, *args, **kwargs)
+
+    CHECKERS[name] = bind
 
     replayer = _REPLAYERS[name] = Replayer(op._schema)
 
