@@ -30,6 +30,15 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def dirty_allocations():
+    """In deterministic mode `torch.empty` fills memory with NaN, or the largest integer."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(before)
+
+
 def pytest_make_parametrize_id(val):
     if isinstance(val, torch.dtype):
         return str(val).removeprefix("torch.")

@@ -7,15 +7,43 @@ width unless the width is their subject.
 import math
 from dataclasses import dataclass
 
+import format_oracles
 import torch
-from tensors import BF16, E4M3, FP16, FP32, FP64, lay_out, misaligned, permuted, randn, sliced, transposed
+from tensors import (
+    BF16,
+    E4M3,
+    E5M2,
+    FP16,
+    FP32,
+    FP64,
+    lay_out,
+    misaligned,
+    moved,
+    permuted,
+    randn,
+    sliced,
+    transposed,
+    uneven,
+)
 
 NORMS = ["rms_norm", "fused_add_rms_norm", "fused_add_rms_norm_inplace"]
 COMPUTED_ROPES = ["apply_rope", "apply_rope_inplace"]
 TABLE_ROPES = ["apply_rope_table", "apply_rope_table_inplace"]
 ROPES = COMPUTED_ROPES + TABLE_ROPES
-FUSED = ["rms_norm_nvfp4", "fused_add_rms_norm_nvfp4", "swiglu_nvfp4"]
-QUANTIZERS = ["quantize_nvfp4", *FUSED]
+PRODUCERS = ["rms_norm", "fused_add_rms_norm", "swiglu"]
+FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8"]
+FUSED = [f"{producer}_{format}" for format in FORMATS for producer in PRODUCERS]
+NVFP4_FUSED = FUSED[:3]
+NVFP4_QUANTIZERS = ["quantize_nvfp4", *NVFP4_FUSED]
+MX_QUANTIZERS = ["quantize_mxfp4", "quantize_mxfp8", *FUSED[3:9]]
+FP8_FUSED = FUSED[9:]
+TRANSPOSING = ["quantize_fp8_transposed", "quantize_fp8_dual"]
+BLOCK_SCALED = ["quantize_block_scaled", "dequantize_block_scaled"]
+# The quantizers whose rows are independent, and their decoders.
+QUANTIZERS = [*NVFP4_QUANTIZERS, *MX_QUANTIZERS, "quantize_fp8", *FP8_FUSED]
+DECODERS = [f"dequantize_{format}" for format in FORMATS]
+# Fused ops are composed, so slow tests take each producer and each of the later formats once.
+_SPARED = set(FUSED[3:]) - {"rms_norm_mxfp4", "swiglu_mxfp8", "fused_add_rms_norm_fp8"}
 
 # The positions of the arguments that an op overwrites.
 MUTATED = {"fused_add_rms_norm_inplace": (1,), "apply_rope_inplace": (0, 1), "apply_rope_table_inplace": (0, 1)}
@@ -35,31 +63,48 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
     """Random `(args, kwargs)` for an op.
 
     `shape` is that of x, gate, q or the decoded tensor. Options that the builders below do not take
-    are the op's own.
+    are the op's own, but that `fp8` stands for an FP8 quantizer's `dtype`.
     """
     if name in ROPES:
         args, kwargs = _rope(name, device, shape or (2, 4, 3, WIDTH), dtype, **options)
     elif name == "dequantize_nvfp4":
-        args, kwargs = _decoder(device, shape or (2, 3, WIDTH), dtype, **options)
+        args, kwargs = _nvfp4_decoder(device, shape or (2, 3, WIDTH), dtype, **options)
     else:
-        args, kwargs = _row_op(name, device, shape or (2, 3, WIDTH), dtype, **options)
+        build = _decoder if name.startswith("dequantize") else _linear if name == "fp8_linear" else _row_op
+        args, kwargs = build(name, device, (2, 3, WIDTH) if shape is None else shape, dtype, **options)
     return (lay_out(layout, args) if layout else args), kwargs
 
 
-def _row_op(name, device, shape, dtype, weight=SAME, residual=SAME, global_scale=0.003, **kwargs):
-    args = [randn(shape, dtype, device)]
+def _row_op(name, device, shape, dtype, weight=SAME, residual=SAME, global_scale=0.003, fp8=None, **kwargs):
+    scales_itself = name.startswith("quantize") and name != "quantize_nvfp4"
+    args = [(uneven if scales_itself else randn)(shape, dtype, device)]
     if name.startswith("swiglu"):
         args.append(randn(shape, dtype, device))
     if name.startswith("fused_add"):
         args.append(randn(shape, dtype if residual is SAME else residual, device))
     if "rms_norm" in name:
         args.append(None if weight is None else randn(shape[-1:], dtype if weight is SAME else weight, device))
-    if name in QUANTIZERS:
+    if name in NVFP4_QUANTIZERS:
         args.append(torch.tensor(global_scale, dtype=FP32).to(device))
-    return tuple(args), kwargs
+    return tuple(args), {**kwargs, "dtype": fp8} if fp8 else kwargs
 
 
-def _decoder(device, shape, dtype, **kwargs):
+def _decoder(name, device, shape, dtype, fp8=None, **kwargs):
+    args = getattr(format_oracles, name.removeprefix("de"))(uneven(shape), **kwargs, **({"dtype": fp8} if fp8 else {}))
+    if name in BLOCK_SCALED:
+        kwargs["shape"] = list(shape)
+    return tuple(moved(t, device) for t in args), kwargs if dtype == BF16 else {**kwargs, "dtype": dtype}
+
+
+def _linear(name, device, shape, dtype, outputs=48, fp8=None, weight=None, scale_layout="row", weight_layout="row"):
+    x = format_oracles.quantize_fp8(uneven(shape, FP32) / 16, scale_layout=scale_layout, dtype=fp8)
+    weight = format_oracles.quantize_fp8(
+        uneven((outputs, shape[-1]), FP32) / 256, block="128x128", scale_layout=weight_layout, dtype=weight
+    )
+    return tuple(moved(t, device) for t in (*x, *weight)), {} if dtype == BF16 else {"dtype": dtype}
+
+
+def _nvfp4_decoder(device, shape, dtype, **kwargs):
     *leading, width = shape
     scale_shape = (*leading, width // 16)
     if kwargs.get("scale_layout") == "swizzled":
@@ -126,6 +171,30 @@ _TABLE = {
     "interleaved-partial": dict(interleaved=True, pairs=16, positions=torch.int32),
     "no-positions": dict(positions=None, table=BF16),
 }
+_FEW = {id: _ROWS[id] for id in ("bf16", "fp16-misaligned", "fp64", "many-rows")}
+_MSE = {"mse": dict(shape=(5, 80), scale_layout="swizzled", scale_rule="mse")}
+_SWIZZLED = dict(shape=(5, 96), scale_layout="swizzled")
+_MX = {
+    "swizzled-even": dict(**_SWIZZLED, scale_rule="even"),
+    "fp32-sliced-rceil": dict(dtype=FP32, layout=sliced, scale_rule="rceil"),
+}
+_MX_DECODER = {"fp32-swizzled": dict(**_SWIZZLED, dtype=FP32)}
+_PACKED = dict(shape=(5, 130), scale_layout="column", scale_format="ue8m0", fp8=E5M2)
+_EXPERTS = dict(shape=(2, 129, 130), block="128x128", scale_layout="column", scale_format="pow2")
+_FP8 = {"packed-column": _PACKED, "experts": _EXPERTS}
+_BLOCKS = {
+    "odd-int": dict(shape=(5, 127), dtype=FP32, block_size=16, encoding="int"),
+    "long-blocks": dict(shape=(7, 2571), block_size=8192),
+}
+
+
+def _fused(producer, format):
+    norm = {} if producer == "swiglu" else dict(weight=FP32, weight_offset=1.0, eps=1e-5)
+    add = dict(residual=FP32) if producer == "fused_add_rms_norm" else {}
+    own = dict(**_PACKED, amax_eps=3.0) if format == "fp8" else dict(**_SWIZZLED, scale_rule="rceil")
+    return {"bf16": {}, "every-option": dict(dtype=FP16, **norm, **add, **own), "many-rows": _ROWS["many-rows"]}
+
+
 _OPTIONS = {
     "rms_norm": _ROWS | _NORM | _ODD,
     "fused_add_rms_norm": _ROWS | _NORM | _ADD | _ODD,
@@ -136,18 +205,40 @@ _OPTIONS = {
     "apply_rope_table": _ROPE | _TABLE,
     "apply_rope_table_inplace": _ROPE | _TABLE,
     "nvfp4_global_scale": _ROWS | _ODD,
-    "quantize_nvfp4": _ROWS | _NVFP4,
+    "quantize_nvfp4": _ROWS | _NVFP4 | _MSE,
     "dequantize_nvfp4": _ROWS | _NVFP4,
     "rms_norm_nvfp4": _ROWS | _NORM | _NVFP4,
     "fused_add_rms_norm_nvfp4": _ROWS | _NORM | _ADD | _NVFP4,
-    "swiglu_nvfp4": _ROWS | _NVFP4,
+    "swiglu_nvfp4": _ROWS | _NVFP4 | _MSE,
+    "quantize_mxfp4": _FEW | _MX,
+    "quantize_mxfp8": _FEW | _MX,
+    "dequantize_mxfp4": _FEW | _MX_DECODER,
+    "dequantize_mxfp8": _FEW | _MX_DECODER,
+    "quantize_fp8": _FEW | _FP8,
+    "quantize_fp8_transposed": _FEW | _FP8,
+    "quantize_fp8_dual": _FEW | _FP8,
+    "dequantize_fp8": _FEW | _FP8,
+    "quantize_block_scaled": _FEW | _BLOCKS,
+    "dequantize_block_scaled": _FEW | _BLOCKS,
+    **{name: _fused(*name.rsplit("_", 1)) for name in FUSED[3:]},
+    "fp8_linear": {
+        "bf16": {},
+        "fp16-misaligned": _ROWS["fp16-misaligned"],
+        "ragged-column": dict(shape=(5, 130), dtype=FP32, outputs=131, scale_layout="column", fp8=E5M2),
+    },
 }
 
 # The first sample of each op is a plain bf16 one.
 SAMPLES = {op: [Sample(op, id, options) for id, options in table.items()] for op, table in _OPTIONS.items()}
 OPS = list(SAMPLES)
+CORE_OPS = [op for op in OPS if op not in _SPARED]
+# fp8_linear calls cuBLAS, and pads its operands for it.
+KERNEL_OPS = [op for op in OPS if op != "fp8_linear"]
 ALL_SAMPLES = [sample for samples in SAMPLES.values() for sample in samples]
-SMALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
+SMCORE_OPS = [op for op in OPS if op not in _SPARED]
+# fp8_linear calls cuBLAS, and pads its operands for it.
+KERNEL_OPS = [op for op in OPS if op != "fp8_linear"]
+ALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
 
 
 def sample_id(sample):

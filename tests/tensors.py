@@ -3,7 +3,7 @@
 import torch
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
-E4M3 = torch.float8_e4m3fn
+E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 KERNEL_DTYPES = [BF16, FP16, FP32]
 
 # As bytes of a float this is NaN, so a stray read spoils the result; as a position it is -1.
@@ -18,6 +18,60 @@ def randn(shape, dtype=BF16, device="cpu"):
 def every_value(dtype):
     """All 65,536 bit patterns of a 16-bit dtype."""
     return torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+
+
+def uneven(shape, dtype=BF16, device="cpu"):
+    """Normal values whose size changes along both of the last dimensions, so that a misplaced scale shows."""
+    x = torch.randn(shape)
+    for dim in range(-min(x.ndim, 2), 0):
+        sizes = torch.rand(*x.shape[:-2], -(-x.shape[dim] // 32) if x.shape[dim] > 32 else x.shape[dim])
+        sizes = (8 * sizes - 4).exp2().repeat_interleave(32 if x.shape[dim] > 32 else 1, -1)[..., : x.shape[dim]]
+        x = x * (sizes if x.ndim == 1 else sizes.unsqueeze(-1 if dim == -2 else -2))
+    return x.to(dtype).to(device)
+
+
+def as_rows(values, width=128):
+    """Flattened into rows, the last padded with zeros."""
+    flat = values.flatten()
+    return torch.cat([flat, flat.new_zeros(-len(flat) % width)]).view(-1, width)
+
+
+def beside(values, largest, block=16):
+    """Blocks of the values and one `largest`, which takes each place in a block in turn."""
+    values = as_rows(values, block - 1)
+    blocks = torch.cat([values, values.new_full((len(values), 1), largest)], 1)
+    return blocks.gather(1, (torch.arange(block) + torch.arange(len(blocks))[:, None]) % block)
+
+
+def neighbours(values, ulps):
+    steps = torch.arange(-ulps, ulps + 1, dtype=torch.int32)
+    return (values.view(torch.int32)[..., None] + steps).view(FP32).flatten()
+
+
+def random_fp32_blocks(blocks, size):
+    """One exponent range to a block, from subnormal to the largest, so that small values matter too."""
+    exponents = (torch.arange(blocks)[:, None] % 255 - torch.randint(0, 5, (blocks, size))).clamp(min=0)
+    x = ((exponents << 23) | torch.randint(0, 2**23, (blocks, size))).int().view(FP32)
+    return x * (torch.randint(0, 2, x.shape) * 2 - 1)
+
+
+def every_value_in_blocks(dtype, size):
+    """Each 16-bit value among its neighbours, among strangers and under a range of maxima, and as a maximum."""
+    values = every_value(dtype)
+    finite = values[values.isfinite()]
+    groups = [values, finite[torch.randperm(len(finite))]]
+    for largest in (1e-38, 3e-5, 0.37, 6.0, 448.0, torch.finfo(dtype).max):
+        groups.append(beside(finite[finite.double().abs() <= largest], largest, size))
+    # A maximum's sign does not reach the scale, so half of them take each sign.
+    maxima = values[2**15 :] * (1 - 2 * (torch.arange(2**15) % 2)).to(dtype)
+    places = torch.arange(len(maxima))[:, None] % size
+    groups.append(torch.zeros(len(maxima), size, dtype=dtype).scatter(1, places, maxima[:, None]))
+    return as_rows(torch.cat([as_rows(group, size) for group in groups]))
+
+
+def moved(t, device):
+    """Unlike `to`, keeps the gaps between columns."""
+    return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device).copy_(t)
 
 
 def filler(shape, like):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch._functorch.config
 import torch._inductor.config
-from samples import MUTATED, OPS, QUANTIZERS, ROPES, WIDTH, make_inputs, shape_for
+from samples import CORE_OPS, MUTATED, NVFP4_QUANTIZERS, OPS, ROPES, WIDTH, make_inputs, shape_for
 from tensors import BF16, FP32, dense, lay_out, map_tensors, randn
 from torch._dynamo.testing import CompileCounterWithBackend, EagerAndRecordGraphs
 from verify import as_tuple, assert_same_bits, op, run
@@ -41,8 +41,20 @@ def test_typed_function_traces_to_its_op_alone(name):
 
 @pytest.mark.parametrize(
     "name, options",
-    [pytest.param(name, {}, id=name) for name in OPS]
-    + [pytest.param(n, {"scale_layout": "swizzled"}, id=f"{n}-swizzled") for n in [*QUANTIZERS, "dequantize_nvfp4"]],
+    [pytest.param(name, {}, id=name) for name in CORE_OPS]
+    + [
+        pytest.param(name, options, id="-".join([name, *options.values()]))
+        for names, options in [
+            (
+                [*NVFP4_QUANTIZERS, "dequantize_nvfp4", "quantize_mxfp8", "dequantize_mxfp4"],
+                {"scale_layout": "swizzled"},
+            ),
+            (["swiglu_fp8", "quantize_fp8_dual", "dequantize_fp8", "fp8_linear"], {"scale_layout": "column"}),
+            (["quantize_fp8"], {"block": "128x128", "scale_layout": "column"}),
+            (["quantize_fp8_dual"], {"block": "128x128", "scale_format": "ue8m0"}),
+        ]
+        for name in names
+    ],
 )
 def test_the_number_of_rows_causes_no_recompile(name, options, device):
     backend = CompileCounterWithBackend("aot_eager")
@@ -70,7 +82,7 @@ def test_batch_and_length_cause_no_recompile_of_rope(name, flat):
     assert counts[-1] == counts[0] > 0
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", CORE_OPS)
 def test_empty(name, device):
     compiled = torch.compile(getattr(torch_blockops, name), backend="aot_eager", fullgraph=True)
     shape = (3, 4, 0, WIDTH) if name in ROPES else (3, 0, 2560)
@@ -147,6 +159,27 @@ def test_inductor_with_transposed_inputs_and_scales_between_ops(device):
     positions = torch.randint(0, 50, (2, 3)).to(device)
     weight = randn(WIDTH, BF16, device)
     assert_inductor_equals_eager(function, (q, k, positions, weight, torch_blockops.norm_global_scale(weight)))
+
+
+def test_inductor_with_column_scales_returned_and_between_ops(device):
+    def function(x, weight):
+        data, scales = torch_blockops.quantize_fp8(x * 2, scale_layout="column")
+        decoded = torch_blockops.dequantize_fp8(data, scales, scale_layout="column")
+        tiles = torch_blockops.quantize_fp8(weight.T, block="128x128", scale_layout="column")
+        both = torch_blockops.quantize_fp8_dual(decoded, scale_layout="column", scale_format="ue8m0")
+        return scales, scales * 2, decoded, tiles[1], torch_blockops.fp8_linear(data, scales, *tiles), *both
+
+    assert_inductor_equals_eager(function, (randn((5, 256), BF16, device), randn((256, 144), BF16, device)))
+
+
+def test_inductor_with_e8m0_scales_between_ops(device):
+    def function(x, weight):
+        data, scales = torch_blockops.rms_norm_mxfp4(x * 2, weight, scale_layout="swizzled")
+        y = torch_blockops.dequantize_mxfp4(data, scales, scale_layout="swizzled")
+        y = torch_blockops.dequantize_mxfp8(*torch_blockops.quantize_mxfp8(y * 2))
+        return scales, torch_blockops.dequantize_block_scaled(*torch_blockops.quantize_block_scaled(y.T), y.shape)
+
+    assert_inductor_equals_eager(function, make_inputs("rms_norm", device, (5, 256))[0])
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from samples import MANY_ROWS, OPS, WIDTH, make_inputs, shape_for
+from samples import CORE_OPS, KERNEL_OPS, MANY_ROWS, OPS, WIDTH, make_inputs, shape_for
 from tensors import BF16, dense, lay_out, permuted, randn, sliced
 from verify import as_tuple, assert_same_bits, op, run, snapshot, verify
 
@@ -58,7 +58,7 @@ def test_global_scales_on_several_streams_share_no_state():
     assert_same_bits(results, expected * 10)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", CORE_OPS)
 @pytest.mark.parametrize("rows", [6, MANY_ROWS])
 def test_graph_replay_reads_the_new_inputs(name, rows):
     args, kwargs = make_inputs(name, "cuda", shape_for(name, rows))
@@ -87,7 +87,7 @@ def test_no_host_synchronization(name):
 
 
 def chain(x, weight, positions, after_each=lambda: None):
-    """Every op, each reading what the one before wrote or overwriting what it read, with no other kernel between.
+    """Every kind of kernel back to back, each reading what the one before wrote or overwriting what it read.
 
     Weights, tables and scales come from the kernel before too, since those are tempting to load early.
     """
@@ -116,6 +116,14 @@ def chain(x, weight, positions, after_each=lambda: None):
         (e,) = step("dequantize_nvfp4", *step("quantize_nvfp4", e, g), g)
         (e,) = step("dequantize_nvfp4", *step("rms_norm_nvfp4", e, weight, g), g)
         (e,) = step("dequantize_nvfp4", *step("swiglu_nvfp4", e, a, g), g)
+        (e,) = step("dequantize_mxfp4", *step("rms_norm_mxfp4", e, e[-1]))
+        (e,) = step("dequantize_mxfp8", *step("quantize_mxfp8", e))
+        (e,) = step("dequantize_fp8", *step("fused_add_rms_norm_fp8", e, a, weight)[:2])
+        (e,) = step("dequantize_fp8", *step("quantize_fp8", e, block="128x128"), block="128x128")
+        (e,) = step("dequantize_fp8", *step("quantize_fp8_dual", e)[2:])
+        (e,) = step("dequantize_fp8", *step("quantize_fp8_transposed", e))
+        for size in (32, 8192):
+            (e,) = step("dequantize_block_scaled", *step("quantize_block_scaled", e, size), e.shape, size)
         (x,) = step("dequantize_nvfp4", *step("fused_add_rms_norm_nvfp4", e, x, weight, g)[:2], g)
     return results
 
@@ -143,9 +151,10 @@ def test_dependent_ops_back_to_back(tokens, captured):
         assert_same_bits(results, chain(x, weight, positions, torch.cuda.synchronize))
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", KERNEL_OPS)
 def test_launches_our_kernel_and_nothing_else(name, tmp_path):
-    calls = [make_inputs(name, "cuda", layout=layout) for layout in (dense, sliced, permuted)]
+    layouts = (dense, sliced, permuted) if name in CORE_OPS else (dense,)
+    calls = [make_inputs(name, "cuda", layout=layout) for layout in layouts]
     calls.append(make_inputs(name, "cuda", shape_for(name, MANY_ROWS)))
     for call in calls:
         run(name, *call)

@@ -5,25 +5,34 @@ import math
 import pytest
 import torch
 from samples import (
+    BLOCK_SCALED,
     COMPUTED_ROPES,
+    FP8_FUSED,
     FUSED,
     MUTATED,
+    MX_QUANTIZERS,
     NORMS,
+    NVFP4_QUANTIZERS,
     OPS,
-    QUANTIZERS,
     ROPES,
     TABLE_ROPES,
+    TRANSPOSING,
     WIDTH,
     make_inputs,
 )
-from tensors import E4M3, FP16, FP32, map_tensors
+from tensors import E4M3, E5M2, FP16, FP32, map_tensors
 from torch._subclasses.fake_tensor import FakeTensorMode
 from verify import assert_same_bits, op, snapshot
 
-ALL_NORMS = [*NORMS, *FUSED[:2]]
+ALL_NORMS = [*NORMS, *(name for name in FUSED if "norm" in name)]
 ADD_NORMS = [name for name in ALL_NORMS if "add" in name]
-SWIGLUS = ["swiglu", "swiglu_nvfp4"]
+SWIGLUS = [name for name in OPS if name.startswith("swiglu")]
 DECODER = ["dequantize_nvfp4"]
+MX_DECODERS = ["dequantize_mxfp4", "dequantize_mxfp8"]
+FP8_PLAIN = ["quantize_fp8", *TRANSPOSING]
+FP8_DECODER, BLOCK_DECODER, LINEAR = ["dequantize_fp8"], ["dequantize_block_scaled"], ["fp8_linear"]
+ONE_TENSOR = ["quantize_mxfp4", "quantize_mxfp8", *FP8_PLAIN, "quantize_block_scaled"]
+OTHER_DECODERS = MX_DECODERS + FP8_DECODER + BLOCK_DECODER
 
 
 def cast(dtype):
@@ -96,15 +105,15 @@ CASES = [
     *case(["fused_add_rms_norm_inplace"], "expanded", ValueError, {"residual": expand}),
     *case([name for name in ROPES if name in MUTATED], "q-expanded", ValueError, {"q": expand}),
     *case([name for name in ROPES if name in MUTATED], "k-expanded", ValueError, {"k": expand}),
-    *case(QUANTIZERS[:3], "width", ValueError, {"x": zeros(3, 24)}, shape=(3, 24)),
+    *case(NVFP4_QUANTIZERS[:3], "width", ValueError, {"x": zeros(3, 24)}, shape=(3, 24)),
     *case(["swiglu_nvfp4"], "width", ValueError, {"gate": zeros(3, 24)}, shape=(3, 24)),
-    *case(QUANTIZERS + DECODER, "scale-bf16", TypeError, {"global_scale": cast(torch.bfloat16)}),
-    *case(QUANTIZERS + DECODER, "scale-fp64", TypeError, {"global_scale": cast(torch.float64)}),
-    *case(QUANTIZERS + DECODER, "scale-two", ValueError, {"global_scale": zeros(2)}),
-    *case(QUANTIZERS + DECODER, "scale-empty", ValueError, {"global_scale": zeros(0)}),
-    *case(QUANTIZERS + DECODER, "layout-column", ValueError, {"scale_layout": "column"}),
-    *case(QUANTIZERS, "rule-mse", ValueError, {"scale_rule": "mse"}),
-    *case(QUANTIZERS, "rule-floor", ValueError, {"scale_rule": "floor"}),
+    *case(NVFP4_QUANTIZERS + DECODER, "scale-bf16", TypeError, {"global_scale": cast(torch.bfloat16)}),
+    *case(NVFP4_QUANTIZERS + DECODER, "scale-fp64", TypeError, {"global_scale": cast(torch.float64)}),
+    *case(NVFP4_QUANTIZERS + DECODER, "scale-two", ValueError, {"global_scale": zeros(2)}),
+    *case(NVFP4_QUANTIZERS + DECODER, "scale-empty", ValueError, {"global_scale": zeros(0)}),
+    *case(NVFP4_QUANTIZERS + DECODER, "layout-column", ValueError, {"scale_layout": "column"}),
+    *case(NVFP4_QUANTIZERS, "rule-capital", ValueError, {"scale_rule": "MSE"}),
+    *case(NVFP4_QUANTIZERS, "rule-floor", ValueError, {"scale_rule": "floor"}),
     *case(DECODER, "data-dtype", TypeError, {"data": cast(torch.int8)}),
     *case(DECODER, "data-width", ValueError, {"data": zeros(2, 3, 68)}),
     *case(DECODER, "data-scalar", ValueError, {"data": zeros()}),
@@ -113,6 +122,51 @@ CASES = [
     *case(DECODER, "scales-swizzled-as-row", ValueError, {"scales": zeros(128, 8)}),
     *case(DECODER, "scales-row-as-swizzled", ValueError, {"scales": zeros(2, 3, 8)}, scale_layout="swizzled"),
     *case(DECODER, "dtype-int", TypeError, {"dtype": torch.int32}),
+    *case(ONE_TENSOR, "int", TypeError, {"x": cast(int)}),
+    *case(ONE_TENSOR, "fp8", TypeError, {"x": cast(E4M3)}),
+    *case(ONE_TENSOR[:-1], "scalar", ValueError, {"x": zeros()}),
+    *case([n for n in MX_QUANTIZERS if n not in SWIGLUS], "width", ValueError, {"x": zeros(3, 48)}, shape=(3, 48)),
+    *case([n for n in MX_QUANTIZERS if n in SWIGLUS], "width", ValueError, {"gate": zeros(3, 48)}, shape=(3, 48)),
+    *case(MX_QUANTIZERS + MX_DECODERS, "layout-column", ValueError, {"scale_layout": "column"}),
+    *case(MX_QUANTIZERS, "rule-max", ValueError, {"scale_rule": "max"}),
+    *case(MX_DECODERS, "data-width", ValueError, {"data": zeros(2, 3, 72)}),
+    *case(MX_DECODERS, "scales-swizzled-as-row", ValueError, {"scales": zeros(128, 4)}),
+    *case(MX_DECODERS, "scales-row-as-swizzled", ValueError, {"scales": zeros(2, 3, 4)}, scale_layout="swizzled"),
+    *case(MX_DECODERS + FP8_DECODER, "data-scalar", ValueError, {"data": zeros()}),
+    *case(MX_DECODERS + FP8_DECODER, "scales-width", ValueError, {"scales": zeros(2, 3, 5)}),
+    *case(OTHER_DECODERS, "data-dtype", TypeError, {"data": cast(FP16)}),
+    *case(OTHER_DECODERS, "scales-dtype", TypeError, {"scales": cast(FP16)}),
+    *case(OTHER_DECODERS + LINEAR, "dtype-int", TypeError, {"dtype": torch.int32}),
+    *case(FP8_PLAIN + FP8_DECODER, "block", ValueError, {"block": "128x1"}),
+    *case(FP8_PLAIN + FP8_FUSED + FP8_DECODER, "layout-swizzled", ValueError, {"scale_layout": "swizzled"}),
+    *case(FP8_PLAIN + FP8_FUSED + FP8_DECODER, "format", ValueError, {"scale_format": "e8m0"}),
+    *case(FP8_PLAIN + FP8_FUSED, "dtype-fp16", TypeError, {"dtype": FP16}),
+    *case(FP8_PLAIN + FP8_FUSED, "dtype-fnuz", TypeError, {"dtype": torch.float8_e4m3fnuz}),
+    *(c for eps in (-1e-4, math.nan, 1e39) for c in case(FP8_PLAIN, f"eps-{eps}", ValueError, {"eps": eps})),
+    *(c for eps in (-1e-4, math.inf) for c in case(FP8_FUSED, f"amax-{eps}", ValueError, {"amax_eps": eps})),
+    *case(TRANSPOSING, "vector", ValueError, {"x": zeros(WIDTH)}),
+    *case(["quantize_fp8"], "tiled-vector", ValueError, {"x": zeros(WIDTH)}, block="128x128"),
+    *case(FP8_DECODER, "tiled-vector", ValueError, {"data": zeros(WIDTH), "scales": zeros(1)}, block="128x128"),
+    *case(FP8_DECODER, "scales-row-as-tiles", ValueError, {"scales": zeros(2, 3, 1)}, block="128x128"),
+    *case(FP8_DECODER, "scales-row-as-column", ValueError, {"scales": zeros(2, 3, 1)}, scale_layout="column"),
+    *case(FP8_DECODER, "scales-not-packed", TypeError, {"scales": cast(FP32)}, scale_format="ue8m0"),
+    *(c for size in (-32, 0, 8, 48) for c in case(BLOCK_SCALED, f"size-{size}", ValueError, {"block_size": size})),
+    *case(BLOCK_SCALED, "encoding", ValueError, {"encoding": "fp4"}),
+    *case(BLOCK_DECODER, "data-short", ValueError, {"data": zeros(383)}),
+    *case(BLOCK_DECODER, "data-packed-as-int", ValueError, {"data": zeros(384)}, encoding="int"),
+    *case(BLOCK_DECODER, "scales-short", ValueError, {"scales": zeros(23)}),
+    *case(BLOCK_DECODER, "shape-negative", ValueError, {"shape": [-6, -WIDTH]}),
+    *case(LINEAR, "x-dtype", TypeError, {"x": cast(FP16)}),
+    *case(LINEAR, "x-scalar", ValueError, {"x": zeros()}),
+    *case(LINEAR, "weight-dtype", TypeError, {"weight": cast(FP16)}),
+    *case(LINEAR, "both-e5m2", TypeError, {"weight": cast(E5M2)}, fp8=E5M2),
+    *case(LINEAR, "weight-width", ValueError, {"weight": zeros(48, 112)}),
+    *case(LINEAR, "weight-rank", ValueError, {"weight": zeros(1, 48, WIDTH)}),
+    *case(LINEAR, "x-scales-packed", TypeError, {"x_scales": cast(torch.int32)}),
+    *case(LINEAR, "x-scales-shape", ValueError, {"x_scales": zeros(3, 2, 1)}),
+    *case(LINEAR, "weight-scales-dtype", TypeError, {"weight_scales": cast(FP16)}),
+    *case(LINEAR, "weight-scales-per-row", ValueError, {"weight_scales": zeros(48, 1)}),
+    *case(LINEAR, "dtype-fp64", TypeError, {"dtype": torch.float64}),
 ]
 
 
@@ -144,7 +198,7 @@ def test_bad_argument(name, error, changes, options, device):
     assert fake_refusal(name, error, culprit, arguments) == message
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != "nvfp4_global_scale"])
+@pytest.mark.parametrize("name", [name for name in OPS if name not in ["nvfp4_global_scale", *ONE_TENSOR]])
 def test_each_tensor_on_another_device(name, device):
     options = {"inv_freq": FP32} if name in COMPUTED_ROPES else {}
     arguments = by_name(name, *make_inputs(name, device, **options))
@@ -163,6 +217,12 @@ def test_each_tensor_on_another_device(name, device):
         ("swiglu", {"up": torch.ones(2, 3, WIDTH)}, ["float32", "bfloat16"]),
         ("quantize_nvfp4", {"x": torch.ones(3, 24)}, ["24", "16"]),
         ("quantize_nvfp4", {"scale_layout": "tiled"}, ["tiled", "row", "swizzled"]),
+        ("quantize_mxfp8", {"x": torch.ones(3, 48)}, ["48", "32"]),
+        ("quantize_mxfp4", {"scale_rule": "up"}, ["up", "floor", "even", "rceil"]),
+        ("quantize_fp8", {"block": "64x64"}, ["64x64", "1x128", "128x128"]),
+        ("quantize_fp8", {"scale_layout": "tiled"}, ["tiled", "row", "column"]),
+        ("dequantize_fp8", {"scales": torch.ones(2, 3, 7)}, ["[2, 3, 7]", "[2, 3, 1]"]),
+        ("quantize_block_scaled", {"block_size": 48}, ["48", "power of two", "16"]),
     ],
 )
 def test_message_says_what_came_and_what_is_needed(name, change, words):

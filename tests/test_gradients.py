@@ -1,7 +1,7 @@
 import oracles
 import pytest
 import torch
-from samples import MUTATED, WIDTH, make_inputs
+from samples import FORMATS, MUTATED, OPS, WIDTH, make_inputs
 from tensors import BF16, FP16, FP32, FP64, KERNEL_DTYPES, dense, lay_out, map_tensors, randn
 from verify import COS_SIN_ERROR, as_tuple, assert_accurate, assert_same_bits, op, run, snapshot, verify
 
@@ -189,21 +189,20 @@ def test_empty_input_gives_gradients_of_zeros(name, device):
     assert_same_bits(grads, [torch.zeros_like(t) for t in inputs])
 
 
-@pytest.mark.parametrize(
-    "name", ["nvfp4_global_scale", "quantize_nvfp4", "dequantize_nvfp4", "rms_norm_nvfp4", "swiglu_nvfp4"]
-)
+@pytest.mark.parametrize("name", [n for n in OPS if n not in [*FLOAT_OPS, *MUTATED] and not n.startswith("fused_add")])
 def test_codes_and_scales_carry_no_gradient(name, device):
     args, kwargs = make_inputs(name, device)
     assert not any(t.requires_grad for t in run(name, leaves(args), kwargs))
 
 
 @pytest.mark.parametrize("residual", [BF16, FP32])
-def test_h_of_a_fused_quantizer_is_differentiable(residual, device):
-    args = leaves(make_inputs("fused_add_rms_norm_nvfp4", device, residual=residual)[0])
-    data, scales, h = torch_blockops.fused_add_rms_norm_nvfp4(*args)
+@pytest.mark.parametrize("name", [f"fused_add_rms_norm_{format}" for format in FORMATS])
+def test_h_of_a_fused_quantizer_is_differentiable(name, residual, device):
+    args = leaves(make_inputs(name, device, residual=residual)[0])
+    data, scales, h = getattr(torch_blockops, name)(*args)
     assert not data.requires_grad and not scales.requires_grad
     (grad,) = cotangents([h])
-    expected = grad.to(BF16), grad, torch.zeros_like(args[2]), torch.zeros_like(args[3])
+    expected = grad.to(BF16), grad, *map(torch.zeros_like, args[2:])
     assert_same_bits(torch.autograd.grad(h, args, grad, materialize_grads=True), expected)
 
 

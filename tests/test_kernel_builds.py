@@ -1,7 +1,7 @@
 """Every kernel compiles, GPU or not."""
 
 import pytest
-from samples import OPS, SAMPLES, make_inputs, shape_for
+from samples import CORE_OPS, KERNEL_OPS, SAMPLES, TRANSPOSING, make_inputs, shape_for
 
 pytest.importorskip("cutlass")
 
@@ -28,27 +28,29 @@ def assert_builds(kernels):
         assert cache.entry_path(kernel).read_bytes().count(ELF_MAGIC) >= 2
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", KERNEL_OPS)
 def test_every_sample_builds_for_hopper(name):
     assert_builds({kernel for sample in SAMPLES[name] for kernel in kernels_of(name, *sample.make("cpu"))})
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "fused_add_rms_norm_inplace", "fused_add_rms_norm_nvfp4"])
+@pytest.mark.parametrize("name", ["rms_norm", "fused_add_rms_norm_inplace", "fused_add_rms_norm_nvfp4", "rms_norm_fp8"])
 def test_a_row_too_wide_for_registers_builds(name):
     assert_builds(kernels_of(name, *make_inputs(name, "cpu", (2, 131072))))
 
 
 @pytest.mark.parametrize("capability", [80, 89, 100, 120])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in KERNEL_OPS if name in CORE_OPS])
 def test_builds_for_other_architectures(name, capability):
     assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), capability))
 
 
-@pytest.mark.parametrize("name", OPS)
-def test_the_number_of_rows_picks_among_at_most_two_kernels(name):
+@pytest.mark.parametrize("name", KERNEL_OPS)
+def test_the_number_of_rows_picks_among_a_few_kernels(name):
     counts = [*range(1, 301), 2048, 16411]
     calls = (make_inputs(name, "cpu", shape_for(name, rows)) for rows in counts)
-    assert 1 <= len({kernel for call in calls for kernel in kernels_of(name, *call)}) <= 2
+    # Rows become the width of a transposed output, whose stores follow their count modulo 4 and 16.
+    most = 4 if name in TRANSPOSING else 2
+    assert 1 <= len({kernel for call in calls for kernel in kernels_of(name, *call)}) <= most
 
 
 @pytest.mark.parametrize("major, minor, name", [(7, 5, None), (8, 6, "sm_86"), (9, 0, "sm_90a"), (99, 0, None)])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from samples import OPS, QUANTIZERS, ROPES, TABLE_ROWS, make_inputs, shape_for
+from samples import CORE_OPS, NVFP4_QUANTIZERS, QUANTIZERS, ROPES, TABLE_ROWS, make_inputs, shape_for
 from tensors import BF16, E4M3, FP16, dense, gapped, lay_out
 from verify import assert_same_bits, run, verify
 
@@ -42,7 +42,14 @@ def assert_rows_are_right(name, args, kwargs):
 
 
 @pytest.mark.parametrize(
-    "name", ["rms_norm", "fused_add_rms_norm", "fused_add_rms_norm_inplace", "swiglu", *QUANTIZERS]
+    "name",
+    [
+        "rms_norm",
+        "fused_add_rms_norm",
+        "fused_add_rms_norm_inplace",
+        "swiglu",
+        *(n for n in QUANTIZERS if n in CORE_OPS),
+    ],
 )
 def test_more_than_2_to_the_31_elements(name):
     def overlapping_rows():
@@ -51,7 +58,7 @@ def test_more_than_2_to_the_31_elements(name):
     # To save memory at most one input is dense, and none where there are two full-size outputs.
     args, kwargs = make_inputs(name, "cuda", (1, WIDTH), FP16)
     large = [overlapping_rows() for t in args if t.ndim == 2]
-    if name != "fused_add_rms_norm":
+    if name not in ("fused_add_rms_norm", "fused_add_rms_norm_fp8"):
         large[-1] = normal(ROWS, WIDTH)
     assert_rows_are_right(name, (*large, *args[len(large) :]), kwargs)
 
@@ -69,13 +76,61 @@ def test_decoding_more_than_2_to_the_31_elements():
     assert_rows_are_right("dequantize_nvfp4", (data, scales.view(E4M3), torch.tensor(0.003, device="cuda")), {})
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "fp8"])
+def test_decoding_more_than_2_to_the_31_elements_of_the_other_formats(format):
+    encoded = run(f"quantize_{format}", (normal(ROWS, WIDTH),), {})
+    assert_rows_are_right(f"dequantize_{format}", encoded, {})
+
+
+@pytest.mark.parametrize("block", ["1x128", "128x128"])
+@pytest.mark.parametrize("shape", [(ROWS, WIDTH), (8388481, 128), (16, 8388481)])
+def test_fp8_tiles_past_32_bits_and_the_grid_limits(shape, block):
+    x, kwargs = normal(*shape), dict(block=block)
+    # The last corner, starting on a tile.
+    row, column = (max(0, (size - 129) // 128 * 128) for size in shape)
+    data, scales, data_t, scales_t = verify("quantize_fp8_dual", (x[row:, column:],), kwargs)
+
+    def corner(results, row, column):
+        return results[0][row:, column:], results[1][row // (128 if block == "128x128" else 1) :, column // 128 :]
+
+    results = run("quantize_fp8_dual", (x,), kwargs)
+    assert_same_bits(corner(results[:2], row, column), (data, scales))
+    assert_same_bits(corner(results[2:], column, row), (data_t, scales_t))
+    del results
+    assert_same_bits(corner(run("quantize_fp8_transposed", (x,), kwargs), column, row), (data_t, scales_t))
+    encoded = run("quantize_fp8", (x,), kwargs)
+    assert_same_bits(corner(encoded, row, column), (data, scales))
+    (decoded,) = run("dequantize_fp8", encoded, kwargs)
+    assert_same_bits(decoded[row:, column:], verify("dequantize_fp8", (data, scales), kwargs))
+
+
+def test_column_scales_past_the_grid_limits():
+    x, kwargs = normal(8388481, 256), dict(scale_layout="column")
+    assert_same_bits([t[-5:] for t in run("quantize_fp8", (x,), kwargs)], verify("quantize_fp8", (x[-5:],), kwargs))
+
+
+def test_experts_past_the_grid_limits():
+    x, kwargs = normal(65537, 3, 5), dict(block="128x128")
+    verify("quantize_fp8_dual", (x,), kwargs)
+
+
+@pytest.mark.parametrize("block_size, encoding", [(32, "e2m1"), (2**20, "int")])
+def test_block_scaled_on_more_than_2_to_the_31_elements(block_size, encoding):
+    x, kwargs = normal(2**31 + 2**20 + 1), dict(block_size=block_size, encoding=encoding)
+    data, scales = run("quantize_block_scaled", (x,), kwargs)
+    tail = verify("quantize_block_scaled", (x[2**31 - 2**20 :],), kwargs)
+    assert_same_bits((data[-len(tail[0]) :], scales[-len(tail[1]) :]), tail)
+    (decoded,) = run("dequantize_block_scaled", (data, scales, x.shape), kwargs)
+    assert_same_bits(decoded[2**31 - 2**20 :], verify("dequantize_block_scaled", (*tail, [2**21 + 1]), kwargs))
+
+
 def test_global_scale_sees_the_last_of_more_than_2_to_the_31_elements():
     x = normal(ROWS, WIDTH)
     x[-1, -1] = -5376.0
     assert torch_blockops.nvfp4_global_scale(x).item() == 2.0
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in CORE_OPS if name != "dequantize_block_scaled"])
 @pytest.mark.parametrize("rows, stride", [(2, 2**31), (3, 2**30)], ids=["stride-2^31", "offset-2^31"])
 def test_huge_strides(name, rows, stride):
     buffer = torch.empty(2**32 + 2**20, dtype=torch.uint8, device="cuda")
@@ -108,7 +163,7 @@ def test_leading_dimensions_past_the_grid_limits(name, shape):
     verify(name, *make_inputs(name, "cuda", shape, layout=gapped))
 
 
-@pytest.mark.parametrize("name", QUANTIZERS)
+@pytest.mark.parametrize("name", [*NVFP4_QUANTIZERS, "quantize_mxfp4"])
 def test_swizzled_tiles_past_the_grid_limits(name):
     rows = 65535 * 128 + 1
     args, kwargs = make_inputs(name, "cuda", (1, 128), scale_layout="swizzled")

@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from samples import MUTATED, OPS, QUANTIZERS, ROPES, WIDTH, make_inputs, shape_for
+from samples import (
+    CORE_OPS,
+    KERNEL_OPS,
+    MUTATED,
+    NVFP4_QUANTIZERS,
+    OPS,
+    ROPES,
+    TRANSPOSING,
+    WIDTH,
+    make_inputs,
+    shape_for,
+)
 from tensors import (
     BF16,
     FILLER,
@@ -20,6 +31,7 @@ from tensors import (
 from verify import assert_same_bits, bits, run, verify
 
 ROW_OPS = [name for name in OPS if name not in ROPES]
+SWIZZLING = [*NVFP4_QUANTIZERS, "dequantize_nvfp4", "quantize_mxfp4", "swiglu_mxfp8", "dequantize_mxfp8"]
 
 
 def assert_bits_of_the_dense_call(name, args, kwargs):
@@ -31,13 +43,13 @@ def assert_bits_of_the_dense_call(name, args, kwargs):
         assert all(t.is_contiguous() for t in results[: len(results) - len(MUTATED.get(name, ()))])
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", CORE_OPS)
 @pytest.mark.parametrize("layout", [sliced, misaligned, odd_stride, every_other, transposed, permuted, gapped])
 def test_every_input_in_a_layout(name, layout, device):
     assert_bits_of_the_dense_call(name, *make_inputs(name, device, layout=layout))
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", CORE_OPS)
 def test_each_input_with_strides_of_its_own(name, device):
     args, kwargs = make_inputs(name, device)
     for i, arg in enumerate(args):
@@ -53,27 +65,34 @@ def test_one_misaligned_input_among_aligned_ones(name, device):
             assert_bits_of_the_dense_call(name, (*args[:i], misaligned(arg), *args[i + 1 :]), kwargs)
 
 
-@pytest.mark.parametrize("name", ROW_OPS)
+@pytest.mark.parametrize("name", [name for name in ROW_OPS if name in CORE_OPS])
 @pytest.mark.parametrize("leading", [(2, 3, 4), (2, 3, 2, 3, 2)])
 @pytest.mark.parametrize("layout", [gapped, permuted])
 def test_leading_dimensions_that_do_not_merge(name, leading, layout, device):
     assert_bits_of_the_dense_call(name, *make_inputs(name, device, (*leading, WIDTH), layout=layout))
 
 
-@pytest.mark.parametrize("name", [*QUANTIZERS, "dequantize_nvfp4"])
+@pytest.mark.parametrize("name", SWIZZLING)
 @pytest.mark.parametrize("layout", [permuted, transposed])
 def test_swizzled_scales_follow_the_logical_order_of_rows(name, layout, device):
-    assert_bits_of_the_dense_call(name, *make_inputs(name, device, (5, 29, 80), layout=layout, scale_layout="swizzled"))
+    shape = (5, 29, 80 if name.endswith("nvfp4") else 96)
+    assert_bits_of_the_dense_call(name, *make_inputs(name, device, shape, layout=layout, scale_layout="swizzled"))
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name not in MUTATED])
+@pytest.mark.parametrize("name", ["quantize_fp8", "quantize_fp8_dual", "fused_add_rms_norm_fp8", "dequantize_fp8"])
+@pytest.mark.parametrize("layout", [permuted, transposed])
+def test_column_scales_follow_the_logical_order_of_rows(name, layout, device):
+    verify(name, *make_inputs(name, device, (5, 29, 256), layout=layout, scale_layout="column"))
+
+
+@pytest.mark.parametrize("name", [name for name in CORE_OPS if name not in MUTATED])
 @pytest.mark.parametrize("dim", [0, -1])
 def test_expanded_inputs(name, dim, device):
     args, kwargs = make_inputs(name, device)
     assert_bits_of_the_dense_call(name, lay_out(lambda t: t.narrow(dim, 0, 1).expand_as(t), args), kwargs)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", CORE_OPS)
 def test_the_stride_of_a_single_row_is_ignored(name, device):
     def stray_stride(t):
         return t.as_strided(t.shape, (3, *t.stride()[1:])) if len(t) == 1 else t
@@ -103,15 +122,23 @@ def test_inplace_ops_write_nothing_outside_the_view(name, layout, device):
 
 
 @pytest.mark.parametrize("name", ROW_OPS)
-@pytest.mark.parametrize("shape", [(3, 0, 2560), (0, 16), (3, 0)])
+@pytest.mark.parametrize("shape", [(3, 0, 2560), (0, 32), (3, 0)])
 def test_empty(name, shape, device):
     verify(name, *make_inputs(name, device, shape))
 
 
-@pytest.mark.parametrize("name", [*QUANTIZERS, "dequantize_nvfp4"])
+@pytest.mark.parametrize("name", SWIZZLING)
 @pytest.mark.parametrize("shape", [(3, 0, 2560), (3, 0)])
 def test_empty_swizzled(name, shape, device):
     verify(name, *make_inputs(name, device, shape, scale_layout="swizzled"))
+
+
+@pytest.mark.parametrize("name", ["quantize_fp8", *TRANSPOSING, "dequantize_fp8"])
+@pytest.mark.parametrize("shape", [(3, 0, 2560), (0, 5, 130), (3, 0)])
+@pytest.mark.parametrize("block", ["1x128", "128x128"])
+@pytest.mark.parametrize("scale_layout, scale_format", [("row", "ue8m0"), ("column", "fp32"), ("column", "ue8m0")])
+def test_empty_fp8(name, shape, block, scale_layout, scale_format, device):
+    verify(name, *make_inputs(name, device, shape, block=block, scale_layout=scale_layout, scale_format=scale_format))
 
 
 @pytest.mark.parametrize("name", ROPES)
@@ -121,11 +148,18 @@ def test_empty_rope(name, shape, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(
+    "name, options",
+    [pytest.param(name, {}, id=name) for name in KERNEL_OPS if name in CORE_OPS]
+    + [
+        pytest.param("quantize_fp8", dict(block="128x128"), id="quantize_fp8-128x128"),
+        pytest.param("quantize_block_scaled", dict(shape=(8, 32, 120)), id="quantize_block_scaled-120"),
+    ],
+)
 @pytest.mark.parametrize("layout", [dense, sliced, permuted, gapped, misaligned])
-def test_an_op_allocates_only_its_outputs(name, layout):
+def test_an_op_allocates_only_its_outputs(name, options, layout):
     shape = (8, 4, 32, WIDTH) if name in ROPES else (8, 32, WIDTH)
-    args, kwargs = make_inputs(name, "cuda", shape, layout=layout)
+    args, kwargs = make_inputs(name, "cuda", layout=layout, **{"shape": shape, **options})
     run(name, args, kwargs)
     before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
     results = run(name, args, kwargs)

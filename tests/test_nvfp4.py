@@ -1,11 +1,24 @@
 import math
 
+import format_oracles as oracles
 import numpy as np
-import oracles
 import pytest
 import torch
-from samples import MANY_ROWS, QUANTIZERS, WIDTH, make_inputs
-from tensors import BF16, E4M3, FP16, FP32, FP64, KERNEL_DTYPES, every_value, randn
+from samples import MANY_ROWS, NVFP4_QUANTIZERS, WIDTH, make_inputs
+from tensors import (
+    BF16,
+    E4M3,
+    FP16,
+    FP32,
+    FP64,
+    KERNEL_DTYPES,
+    as_rows,
+    beside,
+    every_value,
+    neighbours,
+    randn,
+    random_fp32_blocks,
+)
 from verify import assert_same_bits, bits, run, verify
 
 import torch_blockops
@@ -15,24 +28,6 @@ GLOBAL_SCALES = [2.0**-120, 1.7e-33, 3.1e-7, 1 / 2688, 0.37, 1.0, 24.37, 7.7e19,
 
 def scale(value, device="cpu"):
     return torch.tensor(value, dtype=FP32, device=device)
-
-
-def as_rows(blocks):
-    """Blocks of 16 as rows of the default width, padded with zeros."""
-    flat = blocks.flatten()
-    return torch.cat([flat, flat.new_zeros(-len(flat) % WIDTH)]).view(-1, WIDTH)
-
-
-def beside(values, largest):
-    """Blocks of 15 values and `largest`, which takes each place in a block in turn."""
-    values = torch.cat([values, values.new_zeros(-len(values) % 15)]).view(-1, 15)
-    blocks = torch.cat([values, values.new_full((len(values), 1), largest)], 1)
-    return blocks.gather(1, (torch.arange(16) + torch.arange(len(blocks))[:, None]) % 16)
-
-
-def neighbours(values, ulps):
-    steps = torch.arange(-ulps, ulps + 1, dtype=torch.int32)
-    return (values.view(torch.int32)[..., None] + steps).view(FP32).flatten()
 
 
 def encode_block(values, device, dtype=BF16, global_scale=1.0):
@@ -98,10 +93,7 @@ def test_fp32_around_every_e4m3_tie(global_scales, device):
 
 @pytest.mark.parametrize("global_scale", [2.0**-120, 1.0, 3e38])
 def test_random_fp32_bit_patterns(global_scale, device):
-    # One exponent range to a block, subnormals included, so that small values matter too.
-    exponents = (torch.randint(0, 255, (4096, 1)) - torch.randint(0, 5, (4096, 16))).clamp(min=0)
-    x = ((exponents << 23) | torch.randint(0, 2**23, (4096, 16))).int().view(FP32)
-    x = x * (torch.randint(0, 2, x.shape) * 2 - 1)
+    x = random_fp32_blocks(4096, 16)
     verify("quantize_nvfp4", (as_rows(x).to(device), scale(global_scale, device)), {})
 
 
@@ -156,17 +148,8 @@ def test_swizzled_offsets_worked_by_hand(device):
     assert (bits(scales).flatten() == 0x38).nonzero().flatten().tolist() == [1, 4, 16, 511, 512, 1536]
 
 
-@pytest.fixture
-def dirty_allocations():
-    """In deterministic mode `torch.empty` fills memory with NaN, or the largest integer."""
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(before)
-
-
 @pytest.mark.usefixtures("dirty_allocations")
-@pytest.mark.parametrize("name", QUANTIZERS)
+@pytest.mark.parametrize("name", NVFP4_QUANTIZERS)
 @pytest.mark.parametrize("shape, padding", [((1, 16), 511), ((129, 80), 2048 - 129 * 5)])
 def test_swizzled_padding_is_written(name, shape, padding, device):
     args, kwargs = make_inputs(name, device, shape, scale_layout="swizzled")
@@ -180,7 +163,7 @@ def test_data_can_be_viewed_as_float4(device):
     assert data.view(torch.float4_e2m1fn_x2).shape == (2, 3, WIDTH // 2)
 
 
-@pytest.mark.parametrize("name", [*QUANTIZERS, "dequantize_nvfp4"])
+@pytest.mark.parametrize("name", [*NVFP4_QUANTIZERS, "dequantize_nvfp4"])
 def test_global_scale_may_be_any_one_element_view(name, device):
     (*args, g), kwargs = make_inputs(name, device)
     expected = run(name, (*args, g), kwargs)

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from samples import ALL_SAMPLES, MUTATED, OPS, SAMPLES, SMALL_SAMPLES, sample_id
-from tensors import E4M3, map_tensors
+from samples import ALL_SAMPLES, CORE_OPS, MUTATED, OPS, SAMPLES, SMALL_SAMPLES, sample_id
+from tensors import map_tensors
 from verify import assert_same_bits, bits, op, run, verify
 
 
@@ -11,7 +11,7 @@ def fp8_in_opcheck(monkeypatch):
     allclose, total = torch.allclose, torch.Tensor.sum
 
     def allclose_or_same_bytes(a, b, *args, **kwargs):
-        return torch.equal(bits(a), bits(b)) if a.dtype == E4M3 else allclose(a, b, *args, **kwargs)
+        return torch.equal(bits(a), bits(b)) if a.element_size() == 1 else allclose(a, b, *args, **kwargs)
 
     def widening_sum(t, *args, **kwargs):
         return total(t.float() if t.element_size() == 1 else t, *args, **kwargs)
@@ -30,11 +30,11 @@ def test_every_registered_op_has_samples():
 
 
 @pytest.mark.usefixtures("fp8_in_opcheck")
-@pytest.mark.parametrize("sample", SMALL_SAMPLES, ids=sample_id)
+@pytest.mark.parametrize("sample", [sample for sample in SMALL_SAMPLES if sample.op in CORE_OPS], ids=sample_id)
 def test_opcheck(sample, device):
     args, kwargs = sample.make(device)
     if sample.op not in MUTATED:
-        args = map_tensors(lambda t: t.requires_grad_(t.is_floating_point() and t.dtype != E4M3), args)
+        args = map_tensors(lambda t: t.requires_grad_(t.is_floating_point() and t.element_size() > 1), args)
     assert_opcheck_passes(sample.op, args, kwargs)
 
 

@@ -6,10 +6,13 @@ Set PYTORCH_NO_CUDA_MEMORY_CACHING=1 there, or the allocator's large blocks hide
 import pytest
 import torch
 from samples import OPS, make_inputs
-from tensors import BF16, FP16, FP32, gapped, misaligned, odd_stride
+from tensors import BF16, E5M2, FP16, FP32, gapped, misaligned, odd_stride, sliced
 from verify import verify
 
 SWIZZLED = dict(scale_layout="swizzled")
+COLUMN = dict(scale_layout="column")
+PACKED = dict(scale_format="ue8m0")
+TILES = dict(block="128x128")
 
 # A fused op is checked through its producer, so those cases run both kernels.
 CASES = [
@@ -38,6 +41,36 @@ CASES = [
     ("rms_norm_nvfp4", (3, 20496), BF16, SWIZZLED),
     ("fused_add_rms_norm_nvfp4", (131, 2896), FP16, dict(layout=misaligned, **SWIZZLED)),
     ("swiglu_nvfp4", (131, 1040), BF16, dict(layout=odd_stride, **SWIZZLED)),
+    ("quantize_nvfp4", (131, 80), BF16, dict(scale_rule="mse", **SWIZZLED)),
+    ("quantize_mxfp4", (2019, 1056), BF16, SWIZZLED),
+    ("quantize_mxfp8", (301, 96), FP32, dict(layout=misaligned, **SWIZZLED)),
+    ("dequantize_mxfp4", (301, 96), FP16, dict(layout=misaligned, **SWIZZLED)),
+    ("dequantize_mxfp8", (2019, 1056), BF16, SWIZZLED),
+    ("rms_norm_mxfp4", (301, 96), BF16, SWIZZLED),
+    ("rms_norm_mxfp8", (3, 20512), BF16, SWIZZLED),
+    ("fused_add_rms_norm_mxfp4", (131, 2912), FP16, dict(layout=misaligned, **SWIZZLED)),
+    ("fused_add_rms_norm_mxfp8", (301, 32), BF16, {}),
+    ("swiglu_mxfp4", (131, 1056), BF16, dict(layout=odd_stride, **SWIZZLED)),
+    ("swiglu_mxfp8", (3, 5, 160), FP32, dict(layout=gapped)),
+    ("quantize_fp8", (2019, 1043), BF16, COLUMN | PACKED),
+    ("quantize_fp8", (301, 1), FP32, dict(layout=misaligned, **COLUMN)),
+    ("quantize_fp8", (3, 129, 130), BF16, TILES | COLUMN),
+    ("quantize_fp8", (3, 131, 641), FP16, dict(layout=misaligned, **TILES, **PACKED, **COLUMN)),
+    ("quantize_fp8_transposed", (3, 641, 131), BF16, COLUMN | PACKED),
+    ("quantize_fp8_transposed", (132, 144), FP32, dict(layout=sliced, fp8=E5M2, **TILES)),
+    ("quantize_fp8_dual", (3, 131, 133), BF16, dict(layout=odd_stride, **COLUMN)),
+    ("quantize_fp8_dual", (2, 144, 656), BF16, TILES | PACKED),
+    ("dequantize_fp8", (2019, 1043), BF16, COLUMN | PACKED),
+    ("dequantize_fp8", (3, 129, 130), FP32, dict(layout=misaligned, **TILES, **COLUMN)),
+    ("rms_norm_fp8", (301, 130), BF16, COLUMN | PACKED),
+    ("fused_add_rms_norm_fp8", (3, 20001), FP16, dict(layout=misaligned, **COLUMN)),
+    ("swiglu_fp8", (617, 3420), BF16, dict(layout=sliced, **PACKED)),
+    ("quantize_block_scaled", (2101, 1001), BF16, dict(block_size=16)),
+    ("quantize_block_scaled", (301, 127), FP32, dict(block_size=1024, encoding="int", layout=sliced)),
+    ("quantize_block_scaled", (301, 127), FP16, dict(block_size=8192, layout=misaligned)),
+    ("dequantize_block_scaled", (2101, 1001), BF16, dict(block_size=16)),
+    ("dequantize_block_scaled", (301, 127), FP32, dict(block_size=8192, encoding="int", layout=misaligned)),
+    ("fp8_linear", (7, 643), BF16, dict(outputs=131, **COLUMN)),
 ]
 
 

@@ -1,7 +1,17 @@
 """What one call leaves behind, such as a remembered plan, must not leak into the next."""
 
 import pytest
-from samples import MUTATED, OPS, ROPES, SAMPLES, SMALL_SAMPLES, make_inputs, sample_id, shape_for
+from samples import (
+    ALL_SAMPLES,
+    BLOCK_SCALED,
+    MUTATED,
+    ROPES,
+    SMALL_SAMPLES,
+    TRANSPOSING,
+    make_inputs,
+    sample_id,
+    shape_for,
+)
 from tensors import lay_out, map_tensors
 from verify import assert_same_bits, run, snapshot, verify
 
@@ -36,9 +46,13 @@ def test_every_inplace_call_bumps_the_version(name, device):
         assert all(args[i]._version > version for i, version in zip(MUTATED[name], versions, strict=True))
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != "nvfp4_global_scale"])
-def test_rows_of_a_large_call_equal_a_small_call(name, device):
-    (sample,) = [sample for sample in SAMPLES[name] if sample.id == "many-rows"]
-    args, kwargs = sample.make(device)
+SPANNING_ROWS = ["nvfp4_global_scale", *TRANSPOSING, *BLOCK_SCALED]
+
+
+@pytest.mark.parametrize(
+    "sample", [s for s in ALL_SAMPLES if s.id == "many-rows" and s.op not in SPANNING_ROWS], ids=sample_id
+)
+def test_rows_of_a_large_call_equal_a_small_call(sample, device):
+    name, (args, kwargs) = sample.op, sample.make(device)
     last_rows = lay_out(lambda t: t[-200:].clone() if len(t) == len(args[0]) else t, args)
     assert_same_bits(run(name, last_rows, kwargs), map_tensors(lambda t: t[-200:], run(name, args, kwargs)))

@@ -1,5 +1,6 @@
 """Runs an op and holds its results to the promised accuracy."""
 
+import format_oracles
 import oracles
 import torch
 from samples import COMPUTED_ROPES, FUSED, MUTATED, NORMS, ROPES
@@ -9,6 +10,8 @@ import torch_blockops  # noqa: F401  (registers the ops)
 
 RELATIVE_ERROR = {FP32: 1e-6, FP64: 1e-12}
 COS_SIN_ERROR = 1e-5
+# Hopper's FP8 tensor cores truncate the terms of a block's sum to about 14 bits.
+FP8_ACCUMULATOR_ERROR = 2.0**-10
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -78,9 +81,9 @@ def verify(name, args, kwargs):
     for arg, old in zip(args, before, strict=True):
         if isinstance(arg, torch.Tensor) and not any(arg is t for t in changed):
             assert_same_bits(arg, old)
-    for result in results[: len(results) - len(changed)]:
+    for index, result in enumerate(results[: len(results) - len(changed)]):
         assert result.device == args[0].device
-        assert name in ROPES or result.is_contiguous()
+        assert name in ROPES or result.is_contiguous() or (index % 2 and kwargs.get("scale_layout") == "column")
 
     if name in ROPES:
         _check_rope(name, results, before, kwargs)
@@ -94,8 +97,10 @@ def verify(name, args, kwargs):
     elif name in ("rms_norm", "swiglu"):
         assert results[0].dtype == args[0].dtype
         assert_accurate(results[0], getattr(oracles, name)(*before, **kwargs))
+    elif name == "fp8_linear":
+        _check_linear(*results, before, **kwargs)
     else:
-        assert_same_bits(results, getattr(oracles, name)(*before, **kwargs))
+        _check_format(results, getattr(format_oracles, name)(*before, **kwargs), kwargs)
     return results
 
 
@@ -122,13 +127,39 @@ def _sum_of_terms(x, cos, sin, interleaved):
 
 
 def split_fused(name, args, kwargs):
-    """A fused call as its producer's `(name, args, kwargs)` and the quantizer's `(global_scale, kwargs)`."""
-    kwargs = dict(kwargs)
-    layout = {"scale_layout": kwargs.pop("scale_layout", "row")}
-    return (name.removesuffix("_nvfp4"), args[:-1], kwargs), (args[-1], layout)
+    """A fused call as its producer's `(name, args, kwargs)` and the quantizer's, less its first argument."""
+    producer, format = name.rsplit("_", 1)
+    count = len(args) - (format == "nvfp4")
+    own = {key: value for key, value in kwargs.items() if key in ("eps", "weight_offset")}
+    options = {key.removeprefix("amax_"): value for key, value in kwargs.items() if key not in own}
+    return (producer, args[:count], own), (f"quantize_{format}", args[count:], options)
 
 
 def _check_fused(name, results, args, kwargs):
-    producer, (global_scale, layout) = split_fused(name, args, kwargs)
+    producer, (quantizer, rest, options) = split_fused(name, args, kwargs)
     y, *h = verify(*producer)
-    assert_same_bits(results, (*oracles.quantize_nvfp4(y.cpu(), global_scale, **layout), *h))
+    _check_format(results, (*getattr(format_oracles, quantizer)(y.cpu(), *rest, **options), *h), kwargs)
+
+
+def _check_format(results, expected, kwargs):
+    assert_same_bits(results, expected)
+    for scales, wanted in zip(results[1::2], as_tuple(expected)[1::2], strict=True):
+        assert_same_bits(bits(scales), bits(wanted))  # a NaN scale has fixed bits
+        if kwargs.get("scale_layout") == "column" and wanted.numel():
+            assert _strides(scales) == _strides(wanted)
+            assert_same_bits(_storage(scales), _storage(wanted))
+
+
+def _strides(t):
+    return [stride for size, stride in zip(t.shape, t.stride(), strict=True) if size > 1]
+
+
+def _storage(t):
+    return torch.empty(0, dtype=torch.int32, device=t.device).set_(t.untyped_storage())
+
+
+def _check_linear(result, args, dtype=None):
+    exact, magnitudes = format_oracles.fp8_linear(*args)
+    assert result.dtype == (dtype or torch.bfloat16)
+    error = FP8_ACCUMULATOR_ERROR if result.is_cuda else RELATIVE_ERROR[FP32]
+    assert_accurate(result, exact, slack=error * magnitudes)

@@ -1,0 +1,73 @@
+import math
+
+import pytest
+import torch
+from samples import make_inputs
+from tensors import BF16, E4M3, E5M2, FP16, FP32, dense, randn
+from verify import assert_same_bits, run, verify
+
+import torch_blockops
+
+
+@pytest.mark.parametrize("scale_layout", ["row", "column"])
+@pytest.mark.parametrize(
+    "shape, outputs",
+    [
+        ((1, 640), 256),
+        ((6, 640), 384),
+        ((128, 512), 128),
+        ((8, 1152), 640),
+        ((2, 3, 144), 144),
+        ((131, 130), 129),
+        ((640,), 17),
+        ((1, 1), 1),
+    ],
+)
+def test_any_m_k_and_n(shape, outputs, scale_layout, device):
+    verify("fp8_linear", *make_inputs("fp8_linear", device, shape, outputs=outputs, scale_layout=scale_layout))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+@pytest.mark.parametrize("fp8, weight", [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2)])
+def test_dtypes(fp8, weight, dtype, device):
+    verify("fp8_linear", *make_inputs("fp8_linear", device, (5, 640), dtype, outputs=256, fp8=fp8, weight=weight))
+
+
+@pytest.mark.parametrize("shape, outputs", [((0, 256), 16), ((3, 256), 0), ((3, 0), 16), ((2, 0, 0), 0)])
+@pytest.mark.usefixtures("dirty_allocations")
+def test_empty(shape, outputs, device):
+    (y,) = run("fp8_linear", *make_inputs("fp8_linear", device, shape, outputs=outputs))
+    assert_same_bits(y, torch.zeros(*shape[:-1], outputs, dtype=BF16))
+
+
+@pytest.mark.parametrize("shape", [(8, 512), (5, 640)])
+def test_scales_of_any_strides_give_the_same_bits(shape, device):
+    args, _ = make_inputs("fp8_linear", device, shape, outputs=384, scale_layout="column", weight_layout="column")
+    x, x_scales, weight, weight_scales = args
+    expected = verify("fp8_linear", args, {})
+    for scales in (dense(x_scales), dense(x_scales.T).T):
+        assert_same_bits(torch_blockops.fp8_linear(x, scales, weight, dense(weight_scales)), expected)
+
+
+@pytest.mark.usefixtures("dirty_allocations")
+def test_a_nan_row_and_the_padding_reach_no_other_row(device):
+    x, weight = randn((5, 650), BF16, device), randn((130, 650), BF16, device)
+    x[3, 7] = math.nan
+    args = *torch_blockops.quantize_fp8(x, scale_layout="column"), *torch_blockops.quantize_fp8(weight, block="128x128")
+    (y,) = verify("fp8_linear", args, {})
+    assert y.isnan().sum(1).tolist() == [0, 0, 0, 130, 0]
+
+
+@pytest.mark.parametrize("rows", [1, 6, 256])
+@pytest.mark.parametrize("scale_format", ["fp32", "pow2"])
+def test_a_fused_op_feeds_the_gemm_within_the_error_of_fp8(rows, scale_format, device):
+    # Five blocks of K, of very different sizes: a GEMM that pairs them with the wrong scales is far off.
+    x, gain = randn((rows, 640), BF16, device), randn(640, BF16, device)
+    weight = randn((384, 640), BF16, device) * torch.tensor([1, 4, 0.25, 2, 0.5]).repeat_interleave(128).to(x)
+    y = torch_blockops.fp8_linear(
+        *torch_blockops.rms_norm_fp8(x, gain, scale_layout="column", scale_format=scale_format),
+        *torch_blockops.quantize_fp8(weight, block="128x128", scale_format=scale_format),
+    )
+    exact = torch_blockops.rms_norm(x, gain).double() @ weight.double().T
+    # Rounding to three mantissa bits costs each operand 2.7%, and the two add in squares to 3.8%.
+    assert (y.double() - exact).norm() <= 0.05 * exact.norm()
