@@ -235,10 +235,7 @@ CORE_OPS = [op for op in OPS if op not in _SPARED]
 # fp8_linear calls cuBLAS, and pads its operands for it.
 KERNEL_OPS = [op for op in OPS if op != "fp8_linear"]
 ALL_SAMPLES = [sample for samples in SAMPLES.values() for sample in samples]
-SMCORE_OPS = [op for op in OPS if op not in _SPARED]
-# fp8_linear calls cuBLAS, and pads its operands for it.
-KERNEL_OPS = [op for op in OPS if op != "fp8_linear"]
-ALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
+SMALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
 
 
 def sample_id(sample):

@@ -26,7 +26,27 @@ blockops::quantize_nvfp4(Tensor x, Tensor global_scale, *, str scale_layout="row
 blockops::dequantize_nvfp4(Tensor data, Tensor scales, Tensor global_scale, *, str scale_layout="row", ScalarType? dtype=None) -> Tensor
 blockops::rms_norm_nvfp4(Tensor x, Tensor? weight, Tensor global_scale, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_rule="max") -> (Tensor, Tensor)
 blockops::fused_add_rms_norm_nvfp4(Tensor x, Tensor residual, Tensor? weight, Tensor global_scale, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_rule="max") -> (Tensor, Tensor, Tensor)
-blockops::swiglu_nvfp4(Tensor gate, Tensor up, Tensor global_scale, *, str scale_layout="row", str scale_rule="max") -> (Tensor, Tensor)""",
+blockops::swiglu_nvfp4(Tensor gate, Tensor up, Tensor global_scale, *, str scale_layout="row", str scale_rule="max") -> (Tensor, Tensor)
+blockops::quantize_mxfp4(Tensor x, *, str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor)
+blockops::quantize_mxfp8(Tensor x, *, str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor)
+blockops::dequantize_mxfp4(Tensor data, Tensor scales, *, str scale_layout="row", ScalarType? dtype=None) -> Tensor
+blockops::dequantize_mxfp8(Tensor data, Tensor scales, *, str scale_layout="row", ScalarType? dtype=None) -> Tensor
+blockops::quantize_fp8(Tensor x, *, str block="1x128", str scale_layout="row", str scale_format="fp32", float eps=0., ScalarType? dtype=None) -> (Tensor, Tensor)
+blockops::quantize_fp8_transposed(Tensor x, *, str block="1x128", str scale_layout="row", str scale_format="fp32", float eps=0., ScalarType? dtype=None) -> (Tensor, Tensor)
+blockops::quantize_fp8_dual(Tensor x, *, str block="1x128", str scale_layout="row", str scale_format="fp32", float eps=0., ScalarType? dtype=None) -> (Tensor, Tensor, Tensor, Tensor)
+blockops::dequantize_fp8(Tensor data, Tensor scales, *, str block="1x128", str scale_layout="row", str scale_format="fp32", ScalarType? dtype=None) -> Tensor
+blockops::quantize_block_scaled(Tensor x, int block_size=32, *, str encoding="e2m1") -> (Tensor, Tensor)
+blockops::dequantize_block_scaled(Tensor data, Tensor scales, SymInt[] shape, int block_size=32, *, str encoding="e2m1", ScalarType? dtype=None) -> Tensor
+blockops::rms_norm_mxfp4(Tensor x, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor)
+blockops::fused_add_rms_norm_mxfp4(Tensor x, Tensor residual, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor, Tensor)
+blockops::swiglu_mxfp4(Tensor gate, Tensor up, *, str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor)
+blockops::rms_norm_mxfp8(Tensor x, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor)
+blockops::fused_add_rms_norm_mxfp8(Tensor x, Tensor residual, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor, Tensor)
+blockops::swiglu_mxfp8(Tensor gate, Tensor up, *, str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor)
+blockops::rms_norm_fp8(Tensor x, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor)
+blockops::fused_add_rms_norm_fp8(Tensor x, Tensor residual, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)
+blockops::swiglu_fp8(Tensor gate, Tensor up, *, str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor)
+blockops::fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None) -> Tensor""",
     )
 
 
