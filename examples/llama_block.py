@@ -1,6 +1,6 @@
-"""A LLaMA-3 decoder block on torch-blockops, in bf16 and NVFP4, beside its plain PyTorch twin.
+"""A LLaMA-3 decoder block on torch-blockops, in bf16, FP8 and NVFP4, beside its plain PyTorch twin.
 
-Run it with no arguments. It compiles both modes, lists the ops in each graph and compares each with the twin.
+Run it with no arguments. It compiles every mode, lists the ops in each graph and compares each with the twin.
 A block takes and returns the residual stream as a pair that is yet to be added, so that every add fuses with a norm.
 """
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 import torch_blockops as ops
 
 # Relative errors against the bf16 twin. Four bits cost a tenth of each projection's input, and that compounds.
-TOLERANCES = {"bf16": 0.03, "nvfp4": 0.4}
+TOLERANCES = {"bf16": 0.03, "fp8": 0.18, "nvfp4": 0.4}
 
 
 class Angles(NamedTuple):
@@ -84,6 +84,39 @@ class Block(nn.Module):
         q, k, v = split_heads(qkv, self.config)
         q, k = ops.apply_rope_table(q, k, angles.cos, angles.sin, interleaved=False)
         return causal_attention(q, k, v)
+
+
+class FP8Linear(nn.Module):
+    """A projection whose weight is quantized once, in tiles of 128 x 128."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight, self.scales = map(nn.Buffer, ops.quantize_fp8(weight.detach(), block="128x128"))
+        self.dtype = weight.dtype
+
+    def forward(self, data: Tensor, scales: Tensor) -> Tensor:
+        return ops.fp8_linear(data, scales, self.weight, self.scales, dtype=self.dtype)
+
+
+class FP8Block(nn.Module):
+    """The same block for inference, with FP8 GEMMs. cuBLAS reads column scales, so nothing is copied in between."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.block = block
+        self.qkv, self.out, self.gate_up, self.down = map(FP8Linear, (block.qkv, block.out, block.gate_up, block.down))
+
+    def forward(self, x: Tensor, residual: Tensor, angles: Angles) -> Stream:
+        block, eps = self.block, self.block.config.eps
+        data, scales, residual = ops.fused_add_rms_norm_fp8(
+            x, residual, block.attention_norm, eps, scale_layout="column"
+        )
+        x = block.attend(self.qkv(data, scales), angles)
+        x = self.out(*ops.quantize_fp8(x, scale_layout="column"))
+
+        data, scales, residual = ops.fused_add_rms_norm_fp8(x, residual, block.mlp_norm, eps, scale_layout="column")
+        gate, up = self.gate_up(data, scales).chunk(2, -1)
+        return self.down(*ops.swiglu_fp8(gate, up, scale_layout="column")), residual
 
 
 class NVFP4Block(nn.Module):
@@ -212,7 +245,8 @@ def main() -> int:
 
     torch.manual_seed(0)
     block = Block(config, device)
-    modes = {"bf16": block, "nvfp4": NVFP4Block(block, calibration=random_inputs(config, 1, tokens, device))}
+    calibration = random_inputs(config, 1, tokens, device)
+    modes = {"bf16": block, "fp8": FP8Block(block), "nvfp4": NVFP4Block(block, calibration)}
     twin = Twin(block)
     inputs = random_inputs(config, 1, tokens, device)
     expected = twin(*inputs)

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
 import torch_blockops
 from examples import llama_block as llama
 
-MODES = ["bf16", "nvfp4"]
+MODES = ["bf16", "fp8", "nvfp4"]
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,10 @@ def inputs_of(tokens, device, dtype=torch.bfloat16):
 
 def block_and_twin(mode, device):
     block = llama.Block(llama.SMALL, device).requires_grad_(False)
-    return block if mode == "bf16" else llama.NVFP4Block(block, inputs_of(32, device)), llama.Twin(block)
+    twin = llama.Twin(block)
+    if mode == "nvfp4":
+        return llama.NVFP4Block(block, inputs_of(32, device)), twin
+    return llama.FP8Block(block) if mode == "fp8" else block, twin
 
 
 def traced_calls(mode):
@@ -50,6 +53,22 @@ blockops.fused_add_rms_norm linear view transpose split_with_sizes
 blockops.apply_rope_table scaled_dot_product_attention transpose flatten linear
 blockops.fused_add_rms_norm linear chunk
 blockops.swiglu linear""",
+    )
+
+
+def test_fp8_graph():
+    assert_expected_inline(
+        traced_calls("fp8"),
+        """\
+blockops.fused_add_rms_norm_fp8
+blockops.fp8_linear view transpose split_with_sizes
+blockops.apply_rope_table scaled_dot_product_attention transpose flatten
+blockops.quantize_fp8
+blockops.fp8_linear
+blockops.fused_add_rms_norm_fp8
+blockops.fp8_linear chunk
+blockops.swiglu_fp8
+blockops.fp8_linear""",
     )
 
 
@@ -128,6 +147,7 @@ def test_script_passes():
     )
     assert script.returncode == 0, script.stdout + script.stderr
     assert "bf16: blockops in the compiled graph: fused_add_rms_norm, apply_rope_table," in script.stdout
+    assert "fp8: blockops in the compiled graph: fused_add_rms_norm_fp8, fp8_linear," in script.stdout
     assert "nvfp4: blockops in the compiled graph: fused_add_rms_norm_nvfp4," in script.stdout
     assert ("reference" in script.stdout) != torch.cuda.is_available()
 
@@ -135,12 +155,13 @@ def test_script_passes():
 @pytest.mark.parametrize(
     ("op", "broken", "failing_modes"),
     [
-        ("apply_rope_table", lambda q, k, cos, sin, interleaved: (q, k), ["bf16", "nvfp4"]),
+        ("apply_rope_table", lambda q, k, cos, sin, interleaved: (q, k), MODES),
         ("fused_add_rms_norm", lambda x, r, w, eps: torch.ops.blockops.fused_add_rms_norm(x, r, None, eps), ["bf16"]),
         ("swiglu_nvfp4", lambda gate, up, scale: torch.ops.blockops.swiglu_nvfp4(up, gate, scale), ["nvfp4"]),
+        ("fp8_linear", lambda x, xs, w, ws, dtype: torch.ops.blockops.fp8_linear(x, xs.flip(0), w, ws), ["fp8"]),
         ("nvfp4_global_scale", lambda x: torch.tensor(torch.nan), ["nvfp4"]),
     ],
-    ids=["no rotation", "no norm weight", "gate and up swapped", "NaN"],
+    ids=["no rotation", "no norm weight", "gate and up swapped", "scales of other rows", "NaN"],
 )
 def test_script_fails_when_an_op_is_wrong(op, broken, failing_modes, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
