@@ -22,8 +22,14 @@ def main() -> int:
         metavar="NAME",
         help="ops, cases such as quantize_nvfp4:swizzled, host, block or first_call; wildcards work",
     )
+    parser.add_argument("--skip", nargs="+", default=[], metavar="NAME", help="leave these out; names as for --only")
     parser.add_argument("--tokens", nargs="+", type=int, default=[LARGE, MEDIUM, SMALL], metavar="N")
-    parser.add_argument("--ours-only", action="store_true", help="leave out the peers, but not the copy")
+    parser.set_defaults(peers="usual")
+    for flag, choice, effect in (
+        ("--ours-only", "none", "leave out the peers, but not the copy"),
+        ("--all-peers", "all", "add those that are slow to build: FlashInfer's norm to FP8, torchao's MXFP8 decoder"),
+    ):
+        parser.add_argument(flag, dest="peers", action="store_const", const=choice, help=effect)
     parser.add_argument("--report", type=Path, metavar="JSON", help="redraw saved results; needs no GPU")
     options = parser.parse_args()
     if min(options.tokens) < 1:
@@ -38,7 +44,7 @@ def main() -> int:
         # Unwinding is what stops the workers.
         signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
         out = options.out or Path("benchmark-results")
-        results = run(out / "results.json", options.only, options.tokens, options.ours_only)
+        results = run(out / "results.json", options.only, options.skip, options.tokens, options.peers)
 
     out.mkdir(parents=True, exist_ok=True)
     (out / "results.md").write_text(report.markdown(results))

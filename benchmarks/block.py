@@ -1,8 +1,9 @@
-"""The example's bf16 block against its twin, by the wall clock, as a user would run them."""
+"""The example's bf16 and FP8 blocks against their twin, by the wall clock, as a user would run them."""
 
 import torch
 
-from benchmarks import cases, timing
+from benchmarks import timing
+from benchmarks.cases.inputs import DEVICE
 from benchmarks.checks import WrongOutputError
 from benchmarks.results import WallTiming
 from benchmarks.timing import Function
@@ -15,26 +16,26 @@ class BlockJob(Job):
     name = "block"
 
     def prepare(self) -> Steps:
-
         # Not at the top: the first-call job must set its cache folder before the package is imported.
         from examples import llama_block as llama
 
         torch.manual_seed(0)
-        block = llama.Block(llama.LLAMA_3_8B, cases.DEVICE)
+        block = llama.Block(llama.LLAMA_3_8B, DEVICE)
         twin = llama.Twin(block)
         self._eager: dict[str, Function] = {"ours eager": block, "twin eager": twin}
         self._compiled: dict[str, Function] = {
             "ours compiled": torch.compile(block, fullgraph=True, dynamic=False),
+            "FP8 compiled": torch.compile(llama.FP8Block(block), fullgraph=True, dynamic=False),
             "twin compiled": torch.compile(twin, fullgraph=True, dynamic=False),
         }
-        self._prefill = llama.random_inputs(llama.LLAMA_3_8B, 1, PREFILL_TOKENS, cases.DEVICE)
-        self._decode = llama.random_inputs(llama.LLAMA_3_8B, 1, 1, cases.DEVICE)
+        self._prefill = llama.random_inputs(llama.LLAMA_3_8B, 1, PREFILL_TOKENS, DEVICE)
+        self._decode = llama.random_inputs(llama.LLAMA_3_8B, 1, 1, DEVICE)
         with torch.inference_mode():
             for functions, inputs in ((self._eager | self._compiled, self._prefill), (self._eager, self._decode)):
                 expected = twin(*inputs)
                 for name, function in functions.items():
                     error = llama.relative_error(function(*inputs), expected, inputs)
-                    if not error <= llama.TOLERANCES["bf16"]:
+                    if not error <= llama.TOLERANCES["fp8" if name.startswith("FP8") else "bf16"]:
                         raise WrongOutputError(f"{name} differs from the eager twin by {error:.3g}")
         torch.cuda.empty_cache()
         return iter(())

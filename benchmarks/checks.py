@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from benchmarks import formulas
+from benchmarks.formats import Format
 
 # Peers round to bf16 at different steps, and some use fast sines. The test suite holds our ops to far less.
 _FLOAT_TOLERANCE = 0.02
@@ -28,13 +28,16 @@ def check_floats(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
             raise WrongOutputError(f"a row of output {index} has a relative error of {error:.3g}")
 
 
-def check_nvfp4(data: Tensor, scales: Tensor, unquantized: Tensor, global_scale: Tensor, swizzled: bool) -> None:
-    """A last bit upstream can flip a code, so this asks for the formula's accuracy and not for its bytes."""
-    got = formulas.dequantize_nvfp4(data, scales, global_scale, swizzled)
-    want = formulas.dequantize_nvfp4(*formulas.quantize_nvfp4(unquantized, global_scale, False), global_scale, False)
-    excess = (_row_errors(got, unquantized) / _row_errors(want, unquantized)).max().item()
-    if not excess <= _QUANTIZATION_SLACK:
-        raise WrongOutputError(f"a decoded row has {excess:.3g} times the formula's error")
+def check_quantized(form: Format, data: Tensor, scales: Tensor, unquantized: Tensor, *global_scale: Tensor) -> None:
+    """Asks for the formula's accuracy and not for its bytes, since libraries choose their scales differently.
+
+    Rows are not compared in pairs: a last bit upstream can decide whether MX clips a row's largest value.
+    """
+    got = _row_errors(form.decode(data, scales, *global_scale), unquantized)
+    want = _row_errors(form.decode(*form.encode(unquantized, *global_scale), *global_scale), unquantized)
+    for which, excess in (("worst", got.max() / want.max()), ("average", got.mean() / want.mean())):
+        if not excess.item() <= _QUANTIZATION_SLACK:
+            raise WrongOutputError(f"the {which} decoded row has {excess.item():.3g} times the formula's error")
 
 
 def _row_errors(got: Tensor, want: Tensor) -> Tensor:

@@ -21,12 +21,16 @@ class Contender:
     in_place: bool = False
     arrange: Function | None = None
     """Turns the case's inputs into the layout that suits this contender best. It is not timed."""
+    tuned_kernels: int = 0
+    """How many Triton kernels it tunes on its first call, each over dozens of compiles."""
+    on_request: bool = False
+    """Slow to build, and so left to `--all-peers`."""
 
     def load(self) -> Function:
         call = self.call
         if self.compiled:
             # Cases share code objects. With fullgraph, passing the limit raises and never goes eager.
-            torch._dynamo.config.recompile_limit = 64
+            torch._dynamo.config.recompile_limit = 256
             call = torch.compile(call, dynamic=False, fullgraph=True)
         return partial(call, pkgutil.resolve_name(self.source)) if self.source else call
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import checks, formulas, timing
-from benchmarks.cases import HIDDEN, norm_inputs
+from benchmarks.cases.inputs import HIDDEN
+from benchmarks.cases.inputs import norm as norm_inputs
 from benchmarks.contender import describe
 from benchmarks.formulas import EPS
 from benchmarks.results import OURS, SMALL, FirstCall, WallTiming

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 import torch
 
 from benchmarks import timing
-from benchmarks.cases import CASES, Case, Tensors
+from benchmarks.cases import CASES
+from benchmarks.cases.case import Case, PeerChoice, Tensors
 from benchmarks.checks import as_tuple
 from benchmarks.contender import Contender, describe
 from benchmarks.results import OURS, OpTiming
@@ -25,7 +26,7 @@ _COPIES: dict[str, Function] = {"clone": torch.clone, "elementwise copy": torch.
 class OpsJob(Job):
     sizes: dict[str, list[int]]
     """Token counts, by case."""
-    ours_only: bool
+    peers: PeerChoice
     banned: dict[Trying, str] = field(default_factory=dict)
     """Contenders that took an earlier worker down, and how."""
 
@@ -66,7 +67,7 @@ class OpsJob(Job):
                 torch.cuda.empty_cache()
 
     def _contenders(self, case: Case) -> list[Contender]:
-        return [*case.ours, *([] if self.ours_only else case.peers)]
+        return [*case.ours, *case.chosen_peers(self.peers)]
 
     def _measure(self, case: Case, tokens: int) -> Steps:
         yield Trying()
@@ -77,8 +78,9 @@ class OpsJob(Job):
 
         sources = torch.randn(bytes_moved // 4, dtype=torch.bfloat16, device=inputs[0].device)
         copy_sets = [(sources.clone(),) for _ in sets]
-        turns = {name: _by_turn(copy, copy_sets) for name, copy in _COPIES.items()}
-        scratch, failures = {}, {}
+        copies = _COPIES if case.memory_bound else {}
+        turns = {name: _by_turn(copy, copy_sets) for name, copy in copies.items()}
+        scratch, squared_errors, failures = {}, {}, {}
         for contender in self._contenders(case):
             who = Trying(case.name, contender.name)
             if (who, tokens) not in self._failures:
@@ -88,12 +90,14 @@ class OpsJob(Job):
                     case.verify(_outputs_of_a_replay(function, arguments), inputs)
                     if contender in case.ours:
                         scratch[contender.name] = _scratch_bytes(function, _cloned(arguments))
+                        if case.squared_error:
+                            squared_errors[contender.name] = case.squared_error(function(*arguments), inputs)
                     turns[contender.name] = _by_turn(function, [contender.arguments(tensors) for tensors in sets])
             if (who, tokens) in self._failures:
                 failures[contender.name] = self._failures[who, tokens]
 
         yield Trying()
-        times = timing.gpu_microseconds(turns, [(turn,) for turn in range(len(sets))])
+        times = timing.gpu_microseconds(turns, [(turn,) for turn in range(len(sets))]) if turns else {}
         peer_failures = {peer.name: failures[peer.name] for peer in case.peers if peer.name in failures}
         for form in case.ours:
             yield OpTiming(
@@ -101,13 +105,14 @@ class OpsJob(Job):
                 case.variant,
                 tokens,
                 ours=times.get(form.name),
-                copies={name: times[name] for name in _COPIES},
+                copies={name: times[name] for name in copies},
                 peers={peer.name: times[peer.name] for peer in case.peers if peer.name in times},
                 in_place_peers=[peer.name for peer in case.peers if peer.in_place and peer.name in times],
                 failures=peer_failures | ({OURS: failures[form.name]} if form.name in failures else {}),
                 bytes_moved=bytes_moved,
                 input_sets=len(sets),
                 scratch_bytes=scratch.get(form.name),
+                squared_error=squared_errors.get(form.name),
             )
 
     @contextlib.contextmanager
@@ -164,7 +169,7 @@ def _outputs_of_a_replay(function: Function, arguments: Tensors) -> Tensors:
     with timing.capture() as graph:
         outputs = as_tuple(function(*working))
     for output in outputs:
-        output.zero_()
+        (output.view(torch.uint8) if output.itemsize == 1 else output).zero_()  # E8M0 has no zero.
     for tensor, original in zip(working, arguments, strict=True):
         tensor.copy_(original)
     graph.replay()

@@ -29,6 +29,8 @@ class OpTiming:
     input_sets: int = 0
     scratch_bytes: int | None = None
     """Peak memory beyond the outputs."""
+    squared_error: float | None = None
+    """Of a searched scale, as a share of the plain rule's."""
 
     @property
     def label(self) -> str:

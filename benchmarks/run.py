@@ -13,7 +13,8 @@ import torch
 
 from benchmarks import workers
 from benchmarks.block import BlockJob
-from benchmarks.cases import CASES, Case
+from benchmarks.cases import CASES
+from benchmarks.cases.case import Case, PeerChoice
 from benchmarks.host import FirstCallJob, HostJob
 from benchmarks.ops import BuildJob, OpsJob
 from benchmarks.peers import SLOW_BUILDS
@@ -21,6 +22,7 @@ from benchmarks.results import OURS, OpTiming, Record, Results, label
 from benchmarks.workers import Crash, Job
 
 _MOST_OP_WORKERS = 14
+_COMPILES_PER_TUNING = 8
 _OTHER_JOBS = (HostJob.name, BlockJob.name, FirstCallJob.name)
 _PACKAGES = (
     *("torch-blockops", "torch", "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi"),
@@ -28,9 +30,9 @@ _PACKAGES = (
 )
 
 
-def run(path: Path, only: Sequence[str], tokens: Sequence[int], ours_only: bool) -> Results:
+def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[int], peers: PeerChoice) -> Results:
     start = time.monotonic()
-    sizes = _select(only, tokens)
+    sizes = _select(only, skip, tokens)
     if not torch.cuda.is_available():
         raise SystemExit("The benchmark needs a CUDA GPU. Without one, --report redraws saved results.")
     results = Results(torch.cuda.get_device_name(), _versions())
@@ -49,9 +51,9 @@ def run(path: Path, only: Sequence[str], tokens: Sequence[int], ours_only: bool)
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as empty_cache:
-        others = [HostJob(ours_only), BlockJob(), FirstCallJob(Path(empty_cache))]
-        jobs: list[Job] = [*([] if ours_only else _builds(sizes)), *_share_out(sizes, ours_only)]
-        jobs += [job for job in others if _matches(only, job.name)]
+        others = [HostJob(ours_only=peers == "none"), BlockJob(), FirstCallJob(Path(empty_cache))]
+        jobs: list[Job] = [*_builds(sizes, peers), *_share_out(sizes, peers)]
+        jobs += [job for job in others if _matches(only, job.name) and not _matches(skip, job.name)]
         crashes = workers.run(jobs, keep, log)
 
     retries = [_without_culprit(crash, results) for crash in crashes]
@@ -77,29 +79,31 @@ def _names(case: Case) -> list[str]:
     return [name for form in case.ours for name in (form.name, label(form.name, case.variant))]
 
 
-def _select(only: Sequence[str], tokens: Sequence[int]) -> dict[str, list[int]]:
+def _select(only: Sequence[str], skip: Sequence[str], tokens: Sequence[int]) -> dict[str, list[int]]:
     known = [*(name for case in CASES.values() for name in _names(case)), *_OTHER_JOBS]
-    for pattern in only:
+    for pattern in (*only, *skip):
         if not _matches([pattern], *known):
-            raise SystemExit(f"--only {pattern} matches none of: {', '.join(dict.fromkeys(known))}")
-    chosen = [case for case in CASES.values() if _matches(only, *_names(case))]
+            raise SystemExit(f"{pattern} matches none of: {', '.join(dict.fromkeys(known))}")
+    chosen = [case for case in CASES.values() if _matches(only, *_names(case)) and not _matches(skip, *_names(case))]
     sizes = {case.name: [count for count in dict.fromkeys(tokens) if case.only_at in (None, count)] for case in chosen}
     return {name: counts for name, counts in sizes.items() if counts}
 
 
-def _share_out(sizes: dict[str, list[int]], ours_only: bool) -> list[OpsJob]:
+def _share_out(sizes: dict[str, list[int]], peers: PeerChoice) -> list[OpsJob]:
     def compiles(name: str) -> int:
-        return len(sizes[name]) * (1 + sum(peer.compiled for peer in CASES[name].peers))
+        chosen = CASES[name].chosen_peers(peers)
+        tuning = _COMPILES_PER_TUNING * sum(peer.tuned_kernels for peer in chosen)
+        return len(sizes[name]) * (1 + sum(peer.compiled for peer in chosen)) + tuning
 
     count = min(len(sizes), len(os.sched_getaffinity(0)), _MOST_OP_WORKERS)
     shares: list[list[str]] = [[] for _ in range(count)]
     for name in sorted(sizes, key=compiles, reverse=True):
         min(shares, key=lambda share: sum(map(compiles, share))).append(name)
-    return [OpsJob({name: sizes[name] for name in share}, ours_only) for share in shares]
+    return [OpsJob({name: sizes[name] for name in share}, peers) for share in shares]
 
 
-def _builds(sizes: dict[str, list[int]]) -> list[BuildJob]:
-    sources = [peer.source or "" for name in sizes for peer in CASES[name].peers]
+def _builds(sizes: dict[str, list[int]], peers: PeerChoice) -> list[BuildJob]:
+    sources = [peer.source or "" for name in sizes for peer in CASES[name].chosen_peers(peers)]
     needed = [build for prefix, build in SLOW_BUILDS.items() if any(source.startswith(prefix) for source in sources)]
     return [BuildJob(builder, arguments) for builder, *arguments in needed]
 
@@ -113,7 +117,7 @@ def _unmeasured(job: OpsJob, results: Results) -> dict[str, list[int]]:
 def _without_culprit(crash: Crash, results: Results) -> OpsJob | None:
     if not isinstance(crash.job, OpsJob) or not crash.culprit.contender:
         return None
-    return OpsJob(_unmeasured(crash.job, results), crash.job.ours_only, {crash.culprit: f"crashed: {crash.reason}"})
+    return OpsJob(_unmeasured(crash.job, results), crash.job.peers, {crash.culprit: f"crashed: {crash.reason}"})
 
 
 def _versions() -> dict[str, str]:

@@ -8,6 +8,12 @@ from benchmarks.results import LARGE, MEDIUM, OURS, SMALL, OpTiming, Results
 _ROPE = {"apply_rope", "apply_rope_inplace", "apply_rope_table", "apply_rope_table_inplace"}
 _STREAMING = {"rms_norm", "fused_add_rms_norm", "fused_add_rms_norm_inplace", "swiglu", "quantize_nvfp4"} | _ROPE
 _FUSED = {"rms_norm_nvfp4", "fused_add_rms_norm_nvfp4", "swiglu_nvfp4", "dequantize_nvfp4"}
+_FORMATS = ("fp8", "mxfp4", "mxfp8")
+_QUANTIZERS = {f"quantize_{name}" for name in _FORMATS}
+_OTHER_QUANTIZED = {
+    *(f"{step}_{name}" for step in ("rms_norm", "fused_add_rms_norm", "swiglu", "dequantize") for name in _FORMATS),
+    *("quantize_fp8_transposed", "quantize_fp8_dual", "quantize_block_scaled", "dequantize_block_scaled"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,7 @@ class Verdict:
 
 def judge(results: Results) -> list[Verdict]:
     def at(tokens: int, ops: Iterable[str] | None = None) -> list[OpTiming]:
-        timings = [t for t in results.ops if t.tokens == tokens and not t.variant.startswith("width")]
-        return [t for t in timings if ops is None or t.op in ops]
+        return [t for t in ordinary if t.tokens == tokens and (ops is None or t.op in ops)]
 
     def wall(name: str, numerator: str, denominator: str) -> dict[str, float | None]:
         """A contender with several entries is taken at its best."""
@@ -47,8 +52,13 @@ def judge(results: Results) -> list[Verdict]:
         return {f"{numerator} / {denominator}": min(top) / min(bottom)} if top and bottom else {}
 
     widths = [t for t in results.ops if t.variant.startswith("width")]
+    searched = [t for t in results.ops if t.variant == "mse"]
+    # fp8_linear's time is cuBLAS's.
+    ordinary = [t for t in results.ops if t not in widths + searched and t.op != "fp8_linear"]
     libraries = wall("host", OURS, "FlashInfer") | wall("host", OURS, "quack")
-    scratch = _values(at(LARGE), lambda t: None if t.scratch_bytes is None else t.scratch_bytes / t.bytes_moved)
+    scratch = _values(
+        at(LARGE) + searched, lambda t: None if t.scratch_bytes is None else t.scratch_bytes / t.bytes_moved
+    )
     return [
         Verdict(f"{LARGE} tokens: norms, RoPE, SwiGLU, quantize, of copy", 0.95, _of_copy(at(LARGE, _STREAMING))),
         Verdict(f"{LARGE} tokens: the same, over the best peer", 1 / 1.02, _speedups(at(LARGE, _STREAMING))),
@@ -57,8 +67,19 @@ def judge(results: Results) -> list[Verdict]:
         Verdict("fused_add_rms_norm_nvfp4 over the best peer", 2, _speedups(at(LARGE, {"fused_add_rms_norm_nvfp4"}))),
         Verdict("RoPE over the best peer", 1.1, _speedups(at(LARGE, _ROPE))),
         Verdict("rms_norm at other widths, of copy", 0.85, _of_copy(widths)),
-        Verdict(f"{SMALL} tokens: every op over the best peer", 1, _speedups(at(SMALL))),
-        Verdict(f"{MEDIUM} tokens: every op over the best peer", 1, _speedups(at(MEDIUM))),
+        Verdict(f"{LARGE} tokens: FP8 and MX quantizers, of copy", 0.95, _of_copy(at(LARGE, _QUANTIZERS))),
+        Verdict(
+            f"{LARGE} tokens: FP8 and MX quantizers, over the best peer", 1 / 1.02, _speedups(at(LARGE, _QUANTIZERS))
+        ),
+        Verdict(
+            f"{LARGE} tokens: other FP8, MX, block-scaled ops, of copy", 0.90, _of_copy(at(LARGE, _OTHER_QUANTIZED))
+        ),
+        Verdict("fused_add_rms_norm_fp8 over the best peer", 1.25, _speedups(at(LARGE, {"fused_add_rms_norm_fp8"}))),
+        Verdict("swiglu_fp8 over the best peer", 1.7, _speedups(at(LARGE, {"swiglu_fp8"}))),
+        Verdict("NVFP4 mse over the best peer's plain NVFP4", 1, _speedups(searched)),
+        Verdict("NVFP4 mse's squared error, of max's", 0.8, _values(searched, lambda t: t.squared_error), "<="),
+        Verdict(f"{SMALL} tokens: every kernel over the best peer", 1, _speedups(at(SMALL))),
+        Verdict(f"{MEDIUM} tokens: every kernel over the best peer", 1, _speedups(at(MEDIUM))),
         Verdict("rms_norm host time, of F.rms_norm's", 1.5, wall("host", OURS, "F.rms_norm"), "<="),
         Verdict("rms_norm host time, of FlashInfer's and quack's", 1, libraries, "<"),
         Verdict("block prefill, eager, over the eager twin", 1.2, wall("block prefill", "twin eager", "ours eager")),
@@ -66,6 +87,9 @@ def judge(results: Results) -> list[Verdict]:
             "block prefill, compiled, over the compiled twin",
             1,
             wall("block prefill", "twin compiled", "ours compiled"),
+        ),
+        Verdict(
+            "FP8 block, compiled, over the compiled twin", 1.35, wall("block prefill", "twin compiled", "FP8 compiled")
         ),
         Verdict("block decode, eager, over the eager twin", 1.4, wall("block decode", "twin eager", "ours eager")),
         Verdict("memory beyond the outputs, of the bytes moved", 0.01, scratch, "<="),

@@ -1,7 +1,4 @@
-"""Other libraries' forms of each op, with their default launch settings and the input layout that they prefer.
-
-FlashInfer's NVFP4 quantizers are absent because they need Blackwell's conversion instruction.
-"""
+"""Peers of the norms, SwiGLU and RoPE."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,23 +9,10 @@ from torch import Tensor
 from benchmarks import formulas
 from benchmarks.contender import Contender
 from benchmarks.formulas import EPS, ROPE_BASE
+from benchmarks.peers import pytorch
 from benchmarks.timing import Function
 
 _LIGER = "liger_kernel.ops"
-_TORCHAO = "torchao.prototype.mx_formats.nvfp4_tensor"
-
-# C++ builds of about a minute, by how a peer's source begins: (builder, *arguments).
-SLOW_BUILDS = {
-    "flashinfer.rope:": ("flashinfer.rope:get_rope_module",),
-    "flashinfer.activation:": ("flashinfer.activation:get_act_and_mul_module", "silu"),
-    "flashinfer.quantization.fp4_quantization:nvfp4_kv_dequantize": (
-        "flashinfer.quantization.fp4_quantization:get_fp4_kv_dequantization_module",
-    ),
-}
-
-
-def pytorch(formula: Function, eager: Function | None = None) -> list[Contender]:
-    return [Contender("Inductor", formula, compiled=True), Contender("eager", eager or formula)]
 
 
 def rms_norm() -> list[Contender]:
@@ -144,42 +128,3 @@ def _liger_interleaved_rope() -> list[Contender]:
             arrange=lambda q, k, cos, sin, _: (q, k, torch.complex(cos, sin)),
         )
     ]
-
-
-def nvfp4_global_scale() -> list[Contender]:
-    return [
-        Contender("torchao", lambda f, x: f(x.abs().max()), f"{_TORCHAO}:per_tensor_amax_to_scale"),
-        *pytorch(formulas.nvfp4_global_scale, lambda x: torch.linalg.vector_norm(x, torch.inf).float() / 2688),
-    ]
-
-
-def torchao_quantize(producer: Function, swizzled: bool) -> Contender:
-    """torchao's quantizer is plain PyTorch, meant to be compiled together with what comes before it."""
-
-    def call(torchao: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        y, *rest = producer(*inputs[:-1])
-        scales, data = torchao.nvfp4_quantize(y, 16, inputs[-1])
-        if swizzled:  # As bytes, since Inductor cannot pad FP8 on every back end.
-            scales = torchao.to_blocked(scales.view(torch.uint8)).view(scales.dtype)
-        return data, scales, *rest
-
-    return Contender("torchao compiled", call, _TORCHAO, compiled=True)
-
-
-def quack_quantize() -> Contender:
-    return Contender("quack compiled", lambda f, x, g: f(x, 16, g)[:2], "quack.blockscaled.quantize:to_nvfp4_compiled")
-
-
-def dequantize_nvfp4(formula: Function, swizzled: bool) -> list[Contender]:
-    torchao = Contender(
-        "torchao compiled",
-        lambda tensor, data, scales, g: tensor(data, scales, 16, torch.bfloat16, g, None, swizzled).dequantize(),
-        f"{_TORCHAO}:NVFP4Tensor",
-        compiled=True,
-    )
-    flashinfer = Contender(
-        "FlashInfer",
-        lambda f, data, scales, g: f(data, scales.view(torch.uint8), g.view(1)),
-        "flashinfer.quantization.fp4_quantization:nvfp4_kv_dequantize",
-    )
-    return [*([] if swizzled else [flashinfer]), torchao, *pytorch(formula)]

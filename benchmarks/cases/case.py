@@ -1,0 +1,46 @@
+"""An op, its inputs and its peers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from benchmarks import checks
+from benchmarks.contender import Contender
+from benchmarks.results import label
+from benchmarks.timing import Function
+
+Tensors = tuple[Tensor, ...]
+PeerChoice = Literal["none", "usual", "all"]
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: Callable[[int], Tensors]
+    """Makes the inputs for a number of tokens."""
+    formula: Function
+    ours: Sequence[Contender]
+    """An op, and its in-place form if it has one. Both meet the same peers."""
+    peers: Sequence[Contender]
+    variant: str = ""
+    only_at: int | None = None
+    check: Callable[[Tensors, Tensors], None] | None = None
+    """Takes outputs and inputs, and raises if they are wrong. By default they must be near the formula's."""
+    squared_error: Callable[[Tensors, Tensors], float] | None = None
+    """Takes our outputs and the inputs, and returns their squared error as a share of the formula's."""
+    memory_bound: bool = True
+    """Whether a copy is a fair yardstick."""
+
+    @property
+    def name(self) -> str:
+        return label(self.ours[0].name, self.variant)
+
+    def chosen_peers(self, choice: PeerChoice) -> list[Contender]:
+        return [peer for peer in self.peers if choice == "all" or (choice == "usual" and not peer.on_request)]
+
+    def verify(self, outputs: Tensors, inputs: Tensors) -> None:
+        if self.check:
+            self.check(outputs, inputs)
+        else:
+            checks.check_floats(outputs, checks.as_tuple(self.formula(*inputs)))

@@ -1,0 +1,47 @@
+"""Random inputs for a number of tokens."""
+
+import torch
+from torch import Tensor
+
+from benchmarks import formulas
+from benchmarks.cases.case import Tensors
+from benchmarks.formulas import ROPE_BASE
+
+DEVICE = "cuda"
+HIDDEN, MLP, Q_HEADS, K_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128
+
+
+def _normal(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+
+
+def norm(rows: int, width: int = HIDDEN) -> Tensors:
+    return _normal(rows, width), 1 + _normal(width) / 4
+
+
+def add_norm(tokens: int) -> Tensors:
+    return _normal(tokens, HIDDEN), *norm(tokens)
+
+
+def plain(tokens: int) -> Tensors:
+    return (_normal(tokens, HIDDEN),)
+
+
+def whole_tiles(tokens: int) -> Tensors:
+    """torchao's kernels take only multiples of 128 rows."""
+    return plain(tokens + -tokens % 128)
+
+
+def swiglu(tokens: int) -> Tensors:
+    return (_normal(tokens, 2 * MLP),)
+
+
+def rope(tokens: int) -> Tensors:
+    positions = torch.arange(tokens, dtype=torch.int32, device=DEVICE)
+    inv_freq = ROPE_BASE ** -(torch.arange(0, HEAD_DIM, 2, device=DEVICE) / HEAD_DIM)
+    return _normal(tokens, Q_HEADS, HEAD_DIM), _normal(tokens, K_HEADS, HEAD_DIM), positions, inv_freq
+
+
+def rope_table(tokens: int) -> Tensors:
+    q, k, positions, inv_freq = rope(tokens)
+    return q, k, *formulas.cos_sin(positions, inv_freq), positions
