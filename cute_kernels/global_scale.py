@@ -13,7 +13,7 @@ from cute_kernels import tiling
 from cute_kernels.core import ptx
 from cute_kernels.core.control import await_earlier_kernels, repeat, when
 from cute_kernels.core.numbers import fragment_of, magnitude, widen
-from cute_kernels.core.operands import VECTOR_BYTES, Role, RowOperands, describe, global_pointer, has_dense_rows
+from cute_kernels.core.operands import VECTOR_BYTES, Role, RowOperands, describe, global_pointer, with_dense_rows
 from cute_kernels.core.reduce import across_threads
 from cute_kernels.core.tile import Lane, Tile, ceil_div
 from cute_kernels.formats import nvfp4
@@ -97,14 +97,9 @@ def _plan(geometry: Any, device_index: int) -> tuple[Callable[..., None], list[i
 
 
 def launch(x: torch.Tensor, scale: torch.Tensor) -> device.Launch | None:
-    """Return the launch, unless there was none or it took a copy."""
-    (geometry,) = describe([x])
-    assert geometry is not None
     if x.numel() == 0:
         scale.fill_(1.0)
-    elif not has_dense_rows(geometry):
-        launch(x.contiguous(), scale)
-    else:
-        function, arguments = _plan(geometry, x.get_device())
-        return device.run(function, (scale, scale.new_empty(_MOST_BLOCKS), x), *arguments)
-    return None
+        return None
+    x, partials = with_dense_rows(x), scale.new_empty(_MOST_BLOCKS)
+    function, arguments = _plan(*describe([x]), x.get_device())
+    return device.run(function, (scale, partials, x), *arguments)._replace(scratch=(partials,))

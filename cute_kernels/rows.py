@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from cute_kernels import tiling
 from cute_kernels.core.control import await_earlier_kernels, when
@@ -15,7 +15,7 @@ from cute_kernels.core.numbers import ELEMENT_TYPES
 from cute_kernels.core.operands import VECTOR_BYTES, Role, RowOperands, describe
 from cute_kernels.core.stages import Encoder, Producer
 from cute_kernels.core.tile import Lane, ceil_div
-from cute_kernels.formats import floats, nvfp4
+from cute_kernels.formats import floats, fp8, mx, nvfp4
 from cute_kernels.producers import elementwise, norm
 from cute_kernels.runtime import cache, device
 
@@ -24,8 +24,15 @@ _PRODUCERS: dict[str, Callable[..., Producer]] = {
     "swiglu": elementwise.SwiGlu,
     "rms_norm": norm.RmsNorm,
     "decode_nvfp4": nvfp4.Decode,
+    "decode_mx": mx.Decode,
+    "decode_fp8": fp8.Decode,
 }
-_ENCODERS: dict[str, Callable[..., Encoder]] = {"store": floats.Store, "nvfp4": nvfp4.Encode}
+_ENCODERS: dict[str, Callable[..., Encoder]] = {
+    "store": floats.Store,
+    "nvfp4": nvfp4.Encode,
+    "mx": mx.Encode,
+    "fp8": fp8.Encode,
+}
 
 # A stage's name and options, its tensors and its scalars.
 StageCall = tuple[tuple[Any, ...], tuple[torch.Tensor | None, ...], tuple[float, ...]]
@@ -41,8 +48,7 @@ class RowKernel:
     schedule: tiling.Schedule
 
     def argument_types(self) -> list[Any]:
-        scalars = self.producer.scalar_count + self.encoder.scalar_count
-        return [Int64] * self.operands.argument_count + [Float32] * scalars
+        return [*[Int64] * self.operands.argument_count, *self.producer.scalar_types, *self.encoder.scalar_types]
 
     @cute.jit
     def __call__(self, stream: Any, arguments: tuple) -> None:
@@ -63,7 +69,7 @@ class RowKernel:
     def _trace(self, arguments: Sequence[Any]) -> None:
         remaining = iter(arguments)
         tensors, scalars = self.operands.bind(remaining), list(remaining)
-        tensor_count, scalar_count = len(self.producer.roles()), self.producer.scalar_count
+        tensor_count, scalar_count = len(self.producer.roles()), len(self.producer.scalar_types)
         inputs = *tensors[:tensor_count], *scalars[:scalar_count]
         outputs = *tensors[tensor_count:], *scalars[scalar_count:]
         row_count = self.operands.row_count(arguments)
@@ -99,15 +105,13 @@ def _plan(
     if to_copy := [(i, role) for i, role in enumerate(roles) if geometries[i] and not role.accepts(geometries[i])]:
         return _Plan(None, to_copy=to_copy)
 
-    # A decoder's rows have the dtype of its output.
-    decodes = producer.packing > 1
-    dtype = geometries[len(producer.roles()) if decodes else 0][0]
+    dtype = geometries[len(producer.roles()) if producer.decodes else 0][0]
     width, few = shape[-1] * producer.packing, math.prod(shape) * producer.packing < tiling.FEW_VALUES
     architecture = device.architecture(device_index)
     if reduction := producer.reduction(geometries):
         schedule = tiling.reduction(width, reduction, encoder, few, architecture)
     else:
-        schedule = tiling.elementwise(width, VECTOR_BYTES // dtype.itemsize, encoder, decodes, few)
+        schedule = tiling.elementwise(width, VECTOR_BYTES // dtype.itemsize, encoder, producer.decodes, few)
     operands, arguments = RowOperands.plan(geometries, roles)
     return _Plan(cache.load(RowKernel(architecture, producer, encoder, dtype, operands, schedule)), arguments)
 

@@ -42,8 +42,8 @@ def elementwise_tile(width: int, chunk: int, steps: int, block_threads: int, mos
 
 
 def elementwise(width: int, vector: int, encoder: Encoder, decodes: bool, few: bool) -> Schedule:
-    chunk, swizzles = encoder.chunk or vector, encoder.row_multiple() > 1
-    if swizzles and not few:
+    chunk = encoder.chunk or vector
+    if encoder.interleaves_rows() and not few:
         # Neighbouring rows' scales share a sector, so a warp that spans several rows writes fewer sectors.
         tile = elementwise_tile(width, chunk, 2, block_threads=128, most_threads=8)
     else:

@@ -5,13 +5,13 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cute_kernels import global_scale, rope, rows
+from cute_kernels import block_scaled, fp8_tiles, global_scale, rope, rows
 from cute_kernels.runtime import cache, device
 from torch_blockops.ops import registry
 
 
 def forget_plans():
-    for module in (global_scale, rope.plan, rows):
+    for module in (block_scaled, fp8_tiles, global_scale, rope.plan, rows):
         module._plan.cache_clear()
 
 

@@ -5,6 +5,29 @@ The names in `__all__` are the public interface. Submodules and `cute_kernels` a
 
 from torch_blockops import ops as _ops  # noqa: F401  (registers the operators)
 from torch_blockops.functional.activation import swiglu
+from torch_blockops.functional.block_scaled import dequantize_block_scaled, quantize_block_scaled
+from torch_blockops.functional.fp8 import (
+    dequantize_fp8,
+    fp8_linear,
+    fused_add_rms_norm_fp8,
+    quantize_fp8,
+    quantize_fp8_dual,
+    quantize_fp8_transposed,
+    rms_norm_fp8,
+    swiglu_fp8,
+)
+from torch_blockops.functional.mx import (
+    dequantize_mxfp4,
+    dequantize_mxfp8,
+    fused_add_rms_norm_mxfp4,
+    fused_add_rms_norm_mxfp8,
+    quantize_mxfp4,
+    quantize_mxfp8,
+    rms_norm_mxfp4,
+    rms_norm_mxfp8,
+    swiglu_mxfp4,
+    swiglu_mxfp8,
+)
 from torch_blockops.functional.norm import fused_add_rms_norm, fused_add_rms_norm_inplace, rms_norm
 from torch_blockops.functional.nvfp4 import (
     dequantize_nvfp4,
@@ -24,15 +47,35 @@ __all__ = [
     "apply_rope_inplace",
     "apply_rope_table",
     "apply_rope_table_inplace",
+    "dequantize_block_scaled",
+    "dequantize_fp8",
+    "dequantize_mxfp4",
+    "dequantize_mxfp8",
     "dequantize_nvfp4",
+    "fp8_linear",
     "fused_add_rms_norm",
+    "fused_add_rms_norm_fp8",
     "fused_add_rms_norm_inplace",
+    "fused_add_rms_norm_mxfp4",
+    "fused_add_rms_norm_mxfp8",
     "fused_add_rms_norm_nvfp4",
     "norm_global_scale",
     "nvfp4_global_scale",
+    "quantize_block_scaled",
+    "quantize_fp8",
+    "quantize_fp8_dual",
+    "quantize_fp8_transposed",
+    "quantize_mxfp4",
+    "quantize_mxfp8",
     "quantize_nvfp4",
     "rms_norm",
+    "rms_norm_fp8",
+    "rms_norm_mxfp4",
+    "rms_norm_mxfp8",
     "rms_norm_nvfp4",
     "swiglu",
+    "swiglu_fp8",
+    "swiglu_mxfp4",
+    "swiglu_mxfp8",
     "swiglu_nvfp4",
 ]

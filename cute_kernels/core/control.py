@@ -5,7 +5,7 @@ touches as state to carry. With these helpers the rest of the code is ordinary P
 A condition that is a Python bool is decided then.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
@@ -51,6 +51,14 @@ def select(condition: Any, a: Any, b: Any) -> Any:
     if isinstance(condition, bool):
         return a if condition else b
     return type(a)(cutlass.select_(condition, a, b))
+
+
+def pick(index: Any, values: Sequence[Any]) -> Any:
+    """`values[index]` for a run-time index, without leaving registers."""
+    chosen = values[0]
+    for place, value in enumerate(values[1:], 1):
+        chosen = select(index == place, value, chosen)
+    return chosen
 
 
 def keep_loads_together() -> None:

@@ -22,6 +22,8 @@ ELEMENT_TYPES = {
     torch.int64: cutlass.Int64,
     torch.uint8: cutlass.Uint8,
     torch.float8_e4m3fn: cutlass.Uint8,
+    torch.float8_e5m2: cutlass.Uint8,
+    torch.float8_e8m0fnu: cutlass.Uint8,
 }
 
 
@@ -37,7 +39,13 @@ def elements(fragment: cute.Tensor) -> list[Any]:
 
 
 def words(fragment: cute.Tensor) -> list[Uint32]:
+    if cute.size(fragment) * fragment.element_type.width == 16:
+        return [cute.recast_tensor(fragment, cutlass.Uint16)[0].to(Uint32)]
     return elements(cute.recast_tensor(fragment, Uint32))
+
+
+def bytes_of(values: Sequence[Uint32]) -> cute.Tensor:
+    return cute.recast_tensor(fragment_of(values, Uint32), cutlass.Uint8)
 
 
 def fragment_of(values: Sequence[Any], dtype: Any) -> cute.Tensor:
@@ -60,6 +68,16 @@ def narrow(values: Sequence[Float32], dtype: Any) -> cute.Tensor:
     return fragment
 
 
+def quotient(a: Float32, b: Float32 | float, reciprocal: Float32 | float) -> Float32:
+    """The correctly rounded `a / b` for a positive `b` in three instructions, while nothing overflows or underflows.
+
+    `reciprocal` is `1 / b` correctly rounded, or merely within a few ulps if `b` has only a few significant bits.
+    """
+    estimate = ptx.multiply(a, reciprocal)
+    # With the remainder's sign this way round, a negative zero stays negative.
+    return ptx.fma(ptx.fma(estimate, b, -a), -reciprocal, estimate)
+
+
 def magnitude(value: Float32) -> Float32:
     return cute.math.abs(value)
 
@@ -67,7 +85,7 @@ def magnitude(value: Float32) -> Float32:
 def largest_magnitude(fragment: cute.Tensor, architecture: Architecture) -> Float32:
     """NaN if any value is NaN."""
     dtype = fragment.element_type
-    if dtype.width == 16 and architecture.capability >= 86:
+    if dtype.width == 16 and architecture.compares_pairs:
         pair = pairwise(lambda a, b: ptx.larger_magnitudes(a, b, dtype), words(fragment))
         fragment = cute.make_rmem_tensor(2, dtype)
         cute.recast_tensor(fragment, Uint32)[0] = pair

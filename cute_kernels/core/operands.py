@@ -36,6 +36,10 @@ def has_dense_rows(geometry: Geometry) -> bool:
     return not shape or shape[-1] == 1 or strides[-1] == 1
 
 
+def with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if has_dense_rows((tensor.dtype, tensor.shape, tensor.stride(), 0)) else tensor.contiguous()
+
+
 def is_contiguous(geometry: Geometry) -> bool:
     _, shape, strides, _ = geometry
     return all(size == 1 or strides[dim] == math.prod(shape[dim + 1 :]) for dim, size in enumerate(shape))
@@ -50,8 +54,12 @@ class Role(enum.Enum):
     OUTPUT_ROWS = enum.auto()
     # Contiguous, and the same for every row: a weight, or an array that its stage indexes itself.
     WHOLE = enum.auto()
+    # Its stage knows its strides.
+    ADDRESS = enum.auto()
 
     def accepts(self, geometry: Geometry) -> bool:
+        if self is Role.ADDRESS:
+            return True
         return is_contiguous(geometry) if self is Role.WHOLE else has_dense_rows(geometry)
 
 
@@ -102,7 +110,7 @@ class RowOperands:
         for geometry, role in zip(geometries, roles, strict=True):
             if geometry is None:
                 operands.append(None)
-            elif role is Role.WHOLE:
+            elif role in (Role.WHOLE, Role.ADDRESS):
                 operands.append(Operand(geometry[0], math.gcd(VECTOR_BYTES, geometry[3]), 0))
             elif is_contiguous(geometry):
                 dtype, shape, _, address = geometry

@@ -45,6 +45,11 @@ def smaller(a: Float32, b: Float32 | float) -> Float32:
     return _instruction(Float32, "min.f32 $0, $1, $2;", a, Float32(b))
 
 
+def limit_magnitude(value: Float32, limit: float) -> Float32:
+    """Clamp to `[-limit, limit]`, keeping the sign of zero. Needs sm_86."""
+    return _instruction(Float32, "min.xorsign.abs.f32 $0, $1, $2;", value, Float32(limit))
+
+
 def blend(a: Uint32, b: Uint32, mask: int) -> Uint32:
     """The bits of `a` where the mask is set, and of `b` elsewhere."""
     return _instruction(Uint32, f"lop3.b32 $0, $1, $2, {mask}, 0xE4;", a, b)
@@ -56,9 +61,9 @@ def larger_magnitudes(a: Uint32, b: Uint32, dtype: Any) -> Uint32:
     return _instruction(Uint32, f"max.NaN.xorsign.abs.{pair} $0, $1, $2;", a, b)
 
 
-def pack_e4m3(a: Float32, b: Float32, c: Float32, d: Float32) -> Uint32:
-    """Round four values to E4M3, with `a` in the lowest byte. Needs sm_89."""
-    convert = "cvt.rn.satfinite.e4m3x2.f32"
+def pack_fp8(name: str, a: Float32, b: Float32, c: Float32, d: Float32) -> Uint32:
+    """Round and saturate four values to `e4m3` or `e5m2`, with `a` in the lowest byte. Needs sm_89."""
+    convert = f"cvt.rn.satfinite.{name}x2.f32"
     text = f"{{ .reg .b16 lo, hi; {convert} lo, $2, $1; {convert} hi, $4, $3; mov.b32 $0, {{lo, hi}}; }}"
     return _instruction(Uint32, text, a, b, c, d)
 

@@ -22,7 +22,7 @@ class Reduction(NamedTuple):
 
 
 class Stage:
-    scalar_count: ClassVar[int] = 0
+    scalar_types: ClassVar[tuple[Any, ...]] = ()
 
     def roles(self) -> tuple[Role, ...]:
         """One for each of its tensors."""
@@ -31,7 +31,9 @@ class Stage:
 
 class Producer(Stage):
     # How many values an element of its first tensor holds.
-    packing: ClassVar[int] = 1
+    packing: int = 1
+    # Whether its rows take their dtype from the output.
+    decodes: ClassVar[bool] = False
 
     def reduction(self, geometries: Sequence[Geometry | None]) -> Reduction | None:
         """How it sums over a row, if it does. One block then takes the whole row."""
@@ -53,6 +55,10 @@ class Encoder(Stage):
     def row_multiple(self) -> int:
         """Rows are padded to a multiple of this, and `pad` is called for the extra ones too."""
         return 1
+
+    def interleaves_rows(self) -> bool:
+        """Whether the scales of neighbouring rows lie side by side."""
+        return False
 
     def pad(self, lane: Lane, *arguments: Any) -> None:
         pass

@@ -98,7 +98,7 @@ class Lane:
         for step in range(self.tile.steps):
             fragment = cute.make_rmem_tensor(self.tile.chunk // packing, rows.dtype)
             fragment.fill(0)
-            _copy(atom, source[None, step], shaped_like(fragment, source[None, step]), inside[step])
+            copy_where(atom, source[None, step], shaped_like(fragment, source[None, step]), inside[step])
             fragments.append(fragment)
         return fragments
 
@@ -106,7 +106,7 @@ class Lane:
         def write() -> None:
             atom, target, inside = self._partition(rows, self.row, packing)
             for step, fragment in enumerate(fragments):
-                _copy(atom, shaped_like(fragment, target[None, step]), target[None, step], inside[step])
+                copy_where(atom, shaped_like(fragment, target[None, step]), target[None, step], inside[step])
 
         when(self.has_row, write)
 
@@ -140,7 +140,7 @@ def shaped_like(fragment: cute.Tensor, other: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(fragment.iterator, cute.make_layout(other.shape))
 
 
-def _copy(atom: cute.CopyAtom, source: cute.Tensor, target: cute.Tensor, inside: Sequence[Any]) -> None:
+def copy_where(atom: cute.CopyAtom, source: cute.Tensor, target: cute.Tensor, inside: Sequence[Any]) -> None:
     predicate = cute.make_rmem_tensor(len(inside), cutlass.Boolean)
     for index, flag in enumerate(inside):
         predicate[index] = cutlass.Boolean(flag)

@@ -17,11 +17,30 @@ PRESCALE = 2.0**-8
 _ROUNDER = 2.0**23
 
 
-def encode(values: Sequence[Float32], factor: Float32) -> Uint32:
-    """Encode eight finite values times `factor`.
+def _in_eights(values: Sequence[Float32]) -> list[Sequence[Float32]]:
+    return [values[start : start + 8] for start in range(0, len(values), 8)]
 
-    The code rises by 2, 1 and 1/2 for each unit of magnitude in turn, so it is the least of three rounded lines.
-    """
+
+def encode(values: Sequence[Float32], factor: Float32) -> list[Uint32]:
+    """Encode finite values times `factor`."""
+    return [_encode_word(eight, factor) for eight in _in_eights(values)]
+
+
+def encode_prescaled(values: Sequence[Float32]) -> list[Uint32]:
+    """The faster way, for values that were below 6.5 before they were multiplied by `PRESCALE`. Needs sm_89."""
+    return [_encode_prescaled_word(eight) for eight in _in_eights(values)]
+
+
+def nearest(size: Float32) -> Float32:
+    """The value of the code for a magnitude."""
+    size = ptx.smaller(size, LARGEST)
+    # Beside this multiple of itself the value keeps one mantissa bit, and below 1.5 the steps stay at 0.5.
+    anchor = ptx.larger(size, 1.5)
+    return ptx.fma(anchor, 2.0**22, ptx.fma(anchor, -(2.0**22), size))
+
+
+def _encode_word(values: Sequence[Float32], factor: Float32) -> Uint32:
+    """The code rises by 2, 1 and 1/2 for each unit of magnitude in turn, so it is the least of three lines."""
     word = Uint32(0)
     for index, value in enumerate(values):
         scaled = ptx.multiply(value, factor)
@@ -32,8 +51,8 @@ def encode(values: Sequence[Float32], factor: Float32) -> Uint32:
     return word
 
 
-def encode_in_range(values: Sequence[Float32], factor: Float32) -> Uint32:
-    """The bits of `encode`, for products below 6.5. `factor` comes multiplied by `PRESCALE`. Needs sm_89.
+def _encode_prescaled_word(values: Sequence[Float32]) -> Uint32:
+    """Counts steps with the FP8 converter.
 
     The codes are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart. Halving a value 0, 1 or 2 times makes its
     spacing 0.5, and the code is then the count of such steps plus twice the halvings. Next to 2 and 4 either
@@ -41,12 +60,11 @@ def encode_in_range(values: Sequence[Float32], factor: Float32) -> Uint32:
     evenly spaced by 2^-9, so its converter does the counting, two values an instruction, and keeps the sign.
     """
     halved, halvings = [], Uint32(0)
-    for value in reversed(values):
-        scaled = ptx.multiply(value, factor)
+    for scaled in reversed(values):
         count = ptx.fma(magnitude(scaled), 1 / (2.2 * PRESCALE), _ROUNDER, "rz").bitcast(Uint32)
         halved.append((scaled.bitcast(Uint32) - (count << 23)).bitcast(Float32))
         halvings = halvings * 16 + count
-    even, odd = ptx.pack_e4m3(*halved[7::-2]), ptx.pack_e4m3(*halved[6::-2])
+    even, odd = ptx.pack_fp8("e4m3", *halved[7::-2]), ptx.pack_fp8("e4m3", *halved[6::-2])
     rounder_bits = 2 * 0x11 * 0x4B000000 % 2**32
     return _nibbles(even, odd) + halvings * 2 - Uint32(rounder_bits)
 

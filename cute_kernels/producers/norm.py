@@ -26,7 +26,7 @@ _WIDEST_CHUNK, _MOST_ACCUMULATORS = 16, 512
 @dataclass(frozen=True)
 class RmsNorm(Producer):
     has_offset: bool
-    scalar_count = 2
+    scalar_types = (Float32, Float32)
 
     def roles(self) -> tuple[Role, ...]:
         return Role.INPUT_ROWS, Role.INPUT_ROWS, Role.WHOLE, Role.OUTPUT_ROWS

@@ -14,6 +14,11 @@ class Architecture(NamedTuple):
         return f"sm_{self.capability}{'a' if self.capability >= 90 else ''}"
 
     @property
+    def compares_pairs(self) -> bool:
+        """Whether one instruction takes the larger magnitudes of two pairs of 16-bit floats."""
+        return self.capability >= 86
+
+    @property
     def converts_fp8(self) -> bool:
         return self.capability >= 89
 
@@ -42,6 +47,8 @@ class Launch(NamedTuple):
     device_index: int
     tensors: Sequence[torch.Tensor]
     arguments: Sequence[float]
+    # Those of the tensors that only the kernel uses.
+    scratch: Sequence[torch.Tensor] = ()
 
 
 def run(function: Callable[..., None], tensors: Sequence[torch.Tensor | None], *arguments: float) -> Launch:

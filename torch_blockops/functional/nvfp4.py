@@ -30,7 +30,8 @@ def quantize_nvfp4(
         x: `[..., K]`, with K a multiple of 16.
         global_scale: one fp32 element on x's device. Its value must be finite and at least 2^-120.
         scale_layout: `"row"` for `[..., K/16]`, or `"swizzled"` for the tiles that Blackwell's tensor cores read.
-        scale_rule: `"max"` maps each block's largest magnitude to the largest code.
+        scale_rule: `"max"` maps each block's largest magnitude to the largest code. `"mse"` tries five scales
+            and keeps the one with the least squared error.
     """
     return call("quantize_nvfp4", x, global_scale, scale_layout=scale_layout, scale_rule=scale_rule)
 

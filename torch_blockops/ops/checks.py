@@ -31,6 +31,25 @@ def has_rows(op: str, name: str, tensor: Tensor) -> None:
         raise bad_shape(op, name, tensor, "[..., K], with at least one dimension")
 
 
+def has_matrices(op: str, name: str, tensor: Tensor) -> None:
+    if tensor.ndim < 2:
+        raise bad_shape(op, name, tensor, "[..., rows, K], with at least two dimensions")
+
+
+def whole_blocks(op: str, name: str, tensor: Tensor, block: int) -> None:
+    if tensor.ndim == 0 or tensor.shape[-1] % block:
+        raise bad_shape(op, name, tensor, f"[..., K] with K a multiple of {block}")
+
+
+def has_one_of(tensor: Tensor, shapes: Sequence[tuple[int, ...]]) -> bool:
+    # Ranks first: comparing sizes that need not match would add guards under torch.compile.
+    return any(tensor.ndim == len(shape) and tensor.shape == shape for shape in shapes)
+
+
+def listed(shapes: Sequence[tuple[int, ...]]) -> str:
+    return " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+
+
 def option(op: str, name: str, came: str, allowed: Sequence[str]) -> None:
     if came not in allowed:
         raise bad_value(op, name, repr(came), " or ".join(map(repr, allowed)))

@@ -13,7 +13,7 @@ from torch_blockops import backend
 from torch_blockops.ops import checks
 from torch_blockops.ops.registry import Backward, Call, Outputs
 
-# A stage's name and options in `cute_kernels.rows`, its tensors, and its float arguments.
+# A stage's name and options in `cute_kernels.rows`, its tensors, and its scalars.
 KernelStage = tuple[tuple[Any, ...], tuple[Tensor | None, ...], tuple[float, ...]]
 
 
@@ -62,6 +62,20 @@ class Producer(Stage):
     def side_backward(self) -> Backward:
         """The formula takes the gradients of the side outputs alone, as when the rows are quantized."""
         raise NotImplementedError
+
+
+class Unchanged(Producer):
+    name = "quantize"
+    tensor_arguments = ("Tensor x",)
+
+    def __init__(self, op: str, x: Tensor) -> None:
+        self._set_lead(op, x)
+
+    def reference(self) -> tuple[Tensor, ...]:
+        return (self.lead,)
+
+    def kernel(self, *side_outputs: Tensor) -> KernelStage:
+        return ("load",), (self.lead,), ()
 
 
 class Encoder(Stage):

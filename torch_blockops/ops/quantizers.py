@@ -1,29 +1,18 @@
 """Registers `quantize_<format>` and `<producer>_<format>` for every producer and format."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from torch_blockops.ops.activation import SwiGlu
+from torch_blockops.ops.fp8 import Fp8
+from torch_blockops.ops.mx import Mxfp4, Mxfp8
 from torch_blockops.ops.norm import AddRmsNorm, RmsNorm
 from torch_blockops.ops.nvfp4 import Nvfp4
-from torch_blockops.ops.pipeline import Encoder, KernelStage, Pipeline, Producer
+from torch_blockops.ops.pipeline import Encoder, Pipeline, Producer, Unchanged
 from torch_blockops.ops.registry import Backward, Call, define
-
-
-class _Unchanged(Producer):
-    name = "quantize"
-    tensor_arguments = ("Tensor x",)
-
-    def __init__(self, op: str, x: Tensor) -> None:
-        self._set_lead(op, x)
-
-    def reference(self) -> tuple[Tensor, ...]:
-        return (self.lead,)
-
-    def kernel(self, *side_outputs: Tensor) -> KernelStage:
-        return ("load",), (self.lead,), ()
 
 
 class _Quantizer(Pipeline):
@@ -52,8 +41,12 @@ def _call_maker(producer: Any, encoder: Any) -> Callable[..., Call]:
     return make_call
 
 
-for _encoder in (Nvfp4,):
-    for _producer in (_Unchanged, RmsNorm, AddRmsNorm, SwiGlu):
+_PRODUCERS: tuple[type[Producer], ...] = Unchanged, RmsNorm, AddRmsNorm, SwiGlu
+_ENCODERS: tuple[type[Encoder], ...] = Nvfp4, Mxfp4, Mxfp8, Fp8
+
+for _producer, _encoder in itertools.product(_PRODUCERS, _ENCODERS):
+    # `quantize_fp8` takes more options than its fused forms, and is registered beside its format.
+    if (_producer, _encoder) != (Unchanged, Fp8):
         define(
             _schema(_producer, _encoder), _call_maker(_producer, _encoder), differentiable=_producer.side_outputs > 0
         )

@@ -46,6 +46,13 @@ class Call:
         """Fill what `allocate` returned, and pass on the kernel's account of its launch."""
         raise NotImplementedError
 
+    def run_on_cuda(self) -> tuple[Outputs, Any]:
+        """Return the outputs, and the launch if that was all it took."""
+        if self.dtype is torch.float64 or not backend.runs_kernels(self.device.index):
+            return self.reference(), None
+        outputs = self.allocate()
+        return outputs, self.launch(outputs)
+
     def backward(self, outputs: Any) -> Backward:
         raise NotImplementedError
 
@@ -102,11 +109,8 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
         outputs = replayer.replay(args, kwargs)
         if outputs is not MISS:
             return outputs
-        checked = bind(*args, **kwargs)
-        if checked.dtype is torch.float64 or not backend.runs_kernels(checked.device.index):
-            return checked.reference()
-        outputs = checked.allocate()
-        if launch := checked.launch(outputs):
+        outputs, launch = bind(*args, **kwargs).run_on_cuda()
+        if launch is not None:
             replayer.record(args, kwargs, outputs, launch)
         torch.autograd.graph.increment_version([args[place] for place in replayer.mutated])
         return outputs

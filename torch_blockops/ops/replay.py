@@ -6,7 +6,8 @@ of both the tensor and the thread. Add alignment and the grad mode, and a call t
 kernel needs neither the checks nor the dispatcher. It only has to allocate and launch.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,8 +29,17 @@ def _split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...]
             tensors.append(argument)
             key.append(Tensor)
         else:
-            key.append(argument)
+            key.append(tuple(argument) if type(argument) is list else argument)
     return tuple(key), tensors
+
+
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    shape, strides, dtype = tuple(like.shape), like.stride(), like.dtype
+    length = like.untyped_storage().nbytes() // dtype.itemsize
+    if length == like.numel():
+        return functools.partial(_empty_strided, shape, strides, dtype)
+    # The kernel writes the padding after the last element too.
+    return lambda: _empty_strided((length,), (1,), dtype).as_strided_(shape, strides)
 
 
 class _Recording:
@@ -37,11 +47,11 @@ class _Recording:
         sizes, strides = [list(t.shape) for t in inputs], [list(t.stride()) for t in inputs]
         self.matches = _guards.TensorGuards(*inputs, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         self.misalignments = [tensor.data_ptr() & 15 for tensor in inputs]
-        self.function, self.device_index, tensors, self.arguments = launch
-        # Tensors hash by identity. Any that is neither an input nor an output is scratch space.
-        places = {tensor: place for place, tensor in enumerate(dict.fromkeys((*inputs, *outputs, *tensors)))}
+        self.function, self.device_index, tensors, self.arguments, scratch = launch
+        # Tensors hash by identity.
+        places = {tensor: place for place, tensor in enumerate((*inputs, *outputs, *scratch))}
         self.places = [places[tensor] for tensor in tensors]
-        self.allocations = [(tuple(t.shape), t.stride(), t.dtype) for t in list(places)[len(inputs) :]]
+        self.allocators = [_allocator(tensor) for tensor in (*outputs, *scratch)]
         self.output_count = len(outputs)
 
 
@@ -55,12 +65,17 @@ class Replayer:
         self._recordings: dict[tuple[Any, ...], tuple[_Recording, ...]] = {}
 
     def record(self, args: Sequence[Any], kwargs: dict[str, Any], outputs: Any, launch: Any) -> None:
-        """`launch` is the one kernel launch, on these very tensors, that the whole call came to."""
-        inputs = _split(args, kwargs)[1]
-        # A tensor passed twice would not show which of its places the kernel reads.
-        if len(set(inputs)) < len(inputs) or launch.device_index != torch._C._cuda_getDevice():
+        """`launch` is the one kernel launch that the whole call came to."""
+        inputs, outputs = _split(args, kwargs)[1], (outputs,) if isinstance(outputs, Tensor) else outputs or ()
+        if (
+            # A tensor passed twice would not show which of its places the kernel reads.
+            len(set(inputs)) < len(inputs)
+            # A replay would not make the copy that the kernel read.
+            or not {*inputs, *outputs, *launch.scratch}.issuperset(launch.tensors)
+            or launch.device_index != torch._C._cuda_getDevice()
+        ):
             return
-        recording = _Recording(inputs, (outputs,) if isinstance(outputs, Tensor) else outputs or (), launch)
+        recording = _Recording(inputs, outputs, launch)
         if len(self._recordings) >= _MOST_SHAPES:
             self._recordings.clear()
         # The dispatcher drops arguments that have their default value, and the typed functions pass them all.
@@ -89,8 +104,8 @@ class Replayer:
             torch.autograd.graph.increment_version([tensors[place] for place in self.mutated])
 
         allocated = []
-        for allocation in recording.allocations:
-            tensor = _empty_strided(*allocation)
+        for allocate in recording.allocators:
+            tensor = allocate()
             allocated.append(tensor)
             addresses.append(tensor.data_ptr())
         stream = torch._C._cuda_getCurrentRawStream(recording.device_index)

@@ -42,10 +42,9 @@ class _Rope(Call):
         if not self.packed:
             allowed += [(self.batch, self.length, *last), (1, self.length, *last)]
             allowed += [(self.batch * self.length,)] if allow_flat else []
-        # Ranks first: comparing sizes that need not match would add guards under torch.compile.
-        if not any(tensor.ndim == len(shape) and tensor.shape == shape for shape in allowed):
-            needed = " or ".join(dict.fromkeys(str(list(shape)) for shape in allowed))
-            raise checks.bad_shape(self.op, name, tensor, f"{needed}, for q of shape {list(self.q.shape)}")
+        if not checks.has_one_of(tensor, allowed):
+            needed = f"{checks.listed(allowed)}, for q of shape {list(self.q.shape)}"
+            raise checks.bad_shape(self.op, name, tensor, needed)
         checks.same_device(self.op, name, tensor, "q", self.q)
 
     def allocate(self) -> Outputs:

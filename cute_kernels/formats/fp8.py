@@ -1,0 +1,91 @@
+"""Blockwise FP8: a scale for each 128 values of a row, or for each 128 such rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from cutlass import Float32, Int64, Uint8, Uint32, Uint64, cute
+
+from cute_kernels.core import ptx
+from cute_kernels.core.control import select
+from cute_kernels.core.numbers import widen
+from cute_kernels.core.operands import Role, Rows, global_pointer
+from cute_kernels.core.tile import Lane, ceil_div
+from cute_kernels.formats import float8
+from cute_kernels.formats.blocks import BlockDecoder, BlockEncoder, Encoded, larger_or_nan, zero_unless
+from cute_kernels.formats.scale_layouts import ScaleArray
+from cute_kernels.runtime.device import Architecture
+
+BLOCK = 128
+_LARGEST_FACTOR = float.fromhex("0x1.FEp127")
+
+
+@dataclass(frozen=True)
+class Encode(BlockEncoder):
+    dtype: torch.dtype
+    scale_layout: str
+    scale_format: str
+    block = BLOCK
+    packing = 1
+    scalar_types = (Float32,)
+
+    def scale_array(self, scales: Rows, row_count: Any, width: Any) -> ScaleArray:
+        return replace(super().scale_array(scales, row_count, width), packed=self.scale_format == "ue8m0")
+
+    def encode(
+        self, chunks: Sequence[cute.Tensor], largest: Sequence[Float32], architecture: Architecture, eps: Float32
+    ) -> list[Encoded]:
+        scalings = [self.scaling(own, eps) for own in largest]
+        return [self.apply(chunk, scaling, architecture) for chunk, scaling in zip(chunks, scalings, strict=True)]
+
+    def scaling(self, largest: Float32, eps: Float32) -> tuple[Float32, Any, Any]:
+        """Return a block's factor, its scale as stored, and whether it is finite."""
+        largest, finite = larger_or_nan(largest, eps), largest < math.inf
+        factor = ptx.divide(float8.OF_DTYPE[self.dtype].largest, largest)
+        factor = select(largest == 0.0, Float32(1.0), select(factor == math.inf, Float32(_LARGEST_FACTOR), factor))
+        if self.scale_format == "fp32":
+            return factor, select(finite, ptx.divide(1.0, factor), Float32(math.nan)), finite
+        exponent = factor.bitcast(Uint32) >> 23
+        byte = select(finite, 254 - exponent, Uint32(0xFF))
+        scale = byte.to(Uint8) if self.scale_format == "ue8m0" else float8.decode_e8m0(byte)
+        return (exponent << 23).bitcast(Float32), scale, finite
+
+    def apply(self, chunk: cute.Tensor, scaling: tuple[Float32, Any, Any], architecture: Architecture) -> Encoded:
+        factor, scale, finite = scaling
+        return zero_unless(finite, float8.OF_DTYPE[self.dtype].encode(widen(chunk), factor, architecture)), scale
+
+
+@dataclass(frozen=True)
+class Decode(BlockDecoder):
+    """The scales are `[matrices, rows, columns]` with any strides. With a row of them `by_row`, there is one matrix."""
+
+    dtype: torch.dtype
+    packed: bool
+    by_row: bool
+    block = BLOCK
+    # The rows of data in a matrix, and the three strides.
+    scalar_types = (Int64,) * 4
+
+    def roles(self) -> tuple[Role, ...]:
+        return Role.INPUT_ROWS, Role.ADDRESS
+
+    def scales_of_row(
+        self, lane: Lane, scales: Rows, height: Int64, by_matrix: Int64, by_row: Int64, by_column: Int64
+    ) -> cute.Tensor:
+        row, columns = lane.readable_row, ceil_div(lane.tile.width, BLOCK)
+        if self.by_row:
+            offset = row * by_row
+        else:
+            matrix = Int64(Uint64(row) // Uint64(height))
+            offset = matrix * by_matrix + (row - matrix * height >> 7) * by_row
+        dtype, group = (Uint8, 4) if self.packed else (Float32, 1)
+        pointer = global_pointer(dtype, scales.address + 4 * offset, 4)
+        return cute.make_tensor(pointer, cute.make_layout((group, columns + 1), stride=(1, group * by_column)))
+
+    def factor(self, scale: Any, *strides: Int64) -> Float32:
+        return float8.decode_e8m0(scale.to(Uint32)) if self.packed else scale
+
+    def values(self, word: Uint32, count: int) -> list[Float32]:
+        return float8.OF_DTYPE[self.dtype].decode(word, count)

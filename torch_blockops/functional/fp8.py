@@ -1,0 +1,167 @@
+import torch
+from torch import Tensor
+
+from torch_blockops.ops.registry import call
+
+
+def quantize_fp8(
+    x: Tensor,
+    *,
+    block: str = "1x128",
+    scale_layout: str = "row",
+    scale_format: str = "fp32",
+    eps: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return `(data, scales)`: FP8 values, and a scale for each block. Blocks at the edges may be partial.
+
+    Args:
+        block: `"1x128"` along each row, or `"128x128"` over the last two dimensions.
+        scale_layout: `"row"` is contiguous. `"column"` is what cuBLAS and DeepGEMM read on Hopper.
+        scale_format: `"fp32"`; `"pow2"` for fp32 powers of two; `"ue8m0"` for their exponents, four to an int32.
+        eps: the least that a block's largest magnitude counts as.
+        dtype: `torch.float8_e4m3fn` (the default) or `torch.float8_e5m2`.
+    """
+    return call(
+        "quantize_fp8", x, block=block, scale_layout=scale_layout, scale_format=scale_format, eps=eps, dtype=dtype
+    )
+
+
+def quantize_fp8_transposed(
+    x: Tensor,
+    *,
+    block: str = "1x128",
+    scale_layout: str = "row",
+    scale_format: str = "fp32",
+    eps: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return `quantize_fp8(x.mT)`, with contiguous data and without a transposed copy of `x`."""
+    return call(
+        "quantize_fp8_transposed",
+        x,
+        block=block,
+        scale_layout=scale_layout,
+        scale_format=scale_format,
+        eps=eps,
+        dtype=dtype,
+    )
+
+
+def quantize_fp8_dual(
+    x: Tensor,
+    *,
+    block: str = "1x128",
+    scale_layout: str = "row",
+    scale_format: str = "fp32",
+    eps: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the pair of `quantize_fp8` and then that of `quantize_fp8_transposed`, from one read of `x`."""
+    return call(
+        "quantize_fp8_dual", x, block=block, scale_layout=scale_layout, scale_format=scale_format, eps=eps, dtype=dtype
+    )
+
+
+def dequantize_fp8(
+    data: Tensor,
+    scales: Tensor,
+    *,
+    block: str = "1x128",
+    scale_layout: str = "row",
+    scale_format: str = "fp32",
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Decode the output of `quantize_fp8` in fp32, and round once to `dtype` (bf16 by default)."""
+    return call(
+        "dequantize_fp8", data, scales, block=block, scale_layout=scale_layout, scale_format=scale_format, dtype=dtype
+    )
+
+
+def fp8_linear(
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Return `x @ weight.T` for quantized tensors, by cuBLAS's blockwise FP8 product on Hopper. It has no gradient.
+
+    Args:
+        x, x_scales: FP8 `[..., K]` with fp32 scales for blocks of 1x128. `"column"` scales spare a copy.
+        weight, weight_scales: FP8 `[N, K]` with fp32 scales for blocks of 128x128. Only one side may be E5M2.
+        dtype: bf16 (the default), fp16 or fp32.
+    """
+    return call("fp8_linear", x, x_scales, weight, weight_scales, dtype=dtype)
+
+
+def rms_norm_fp8(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    scale_layout: str = "row",
+    scale_format: str = "fp32",
+    amax_eps: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the `(data, scales)` of `rms_norm` followed by `quantize_fp8`, from one kernel.
+
+    Blocks are 1x128, and `amax_eps` is the `eps` of `quantize_fp8`.
+    """
+    return call(
+        "rms_norm_fp8",
+        x,
+        weight,
+        eps,
+        weight_offset=weight_offset,
+        scale_layout=scale_layout,
+        scale_format=scale_format,
+        amax_eps=amax_eps,
+        dtype=dtype,
+    )
+
+
+def fused_add_rms_norm_fp8(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    scale_layout: str = "row",
+    scale_format: str = "fp32",
+    amax_eps: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the `(data, scales, h)` of `fused_add_rms_norm` followed by `quantize_fp8`, from one kernel.
+
+    Only `h` carries a gradient. Blocks are 1x128, and `amax_eps` is the `eps` of `quantize_fp8`.
+    """
+    return call(
+        "fused_add_rms_norm_fp8",
+        x,
+        residual,
+        weight,
+        eps,
+        weight_offset=weight_offset,
+        scale_layout=scale_layout,
+        scale_format=scale_format,
+        amax_eps=amax_eps,
+        dtype=dtype,
+    )
+
+
+def swiglu_fp8(
+    gate: Tensor,
+    up: Tensor,
+    *,
+    scale_layout: str = "row",
+    scale_format: str = "fp32",
+    amax_eps: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the `(data, scales)` of `swiglu` followed by `quantize_fp8`, from one kernel.
+
+    Blocks are 1x128, and `amax_eps` is the `eps` of `quantize_fp8`.
+    """
+    return call(
+        "swiglu_fp8", gate, up, scale_layout=scale_layout, scale_format=scale_format, amax_eps=amax_eps, dtype=dtype
+    )

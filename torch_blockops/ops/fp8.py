@@ -1,0 +1,145 @@
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_blockops import backend
+from torch_blockops.ops import checks
+from torch_blockops.ops.decoder import Decoder, check_scales
+from torch_blockops.ops.pipeline import Encoder, KernelStage, Pipeline, Producer, Unchanged
+from torch_blockops.ops.registry import Call, define
+from torch_blockops.reference import fp8 as reference
+from torch_blockops.reference.fp8 import Scheme
+
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP32_MAX = torch.finfo(torch.float32).max
+
+
+def _checked_scheme(op: str, name: str, tensor: Tensor, block: str, scale_layout: str, scale_format: str) -> Scheme:
+    checks.option(op, "block", block, ("1x128", "128x128"))
+    checks.option(op, "scale_layout", scale_layout, ("row", "column"))
+    checks.option(op, "scale_format", scale_format, ("fp32", "pow2", "ue8m0"))
+    checks.has_rows(op, name, tensor)
+    if block == "128x128":
+        checks.has_matrices(op, name, tensor)
+    return Scheme(block, scale_layout, scale_format)
+
+
+class Fp8(Encoder):
+    name = "fp8"
+    tensor_arguments = ()
+    keyword_arguments = (
+        'str scale_layout="row"',
+        'str scale_format="fp32"',
+        "float amax_eps=0.0",
+        "ScalarType? dtype=None",
+    )
+
+    def __init__(
+        self,
+        op: str,
+        rows: Producer,
+        *,
+        scale_layout: str = "row",
+        scale_format: str = "fp32",
+        amax_eps: float = 0.0,
+        dtype: torch.dtype | None = None,
+        block: str = "1x128",
+        eps_name: str = "amax_eps",
+    ) -> None:
+        self.scheme = _checked_scheme(op, rows.lead_name, rows.lead, block, scale_layout, scale_format)
+        if not 0 <= amax_eps <= _FP32_MAX:
+            raise checks.bad_value(op, eps_name, amax_eps, "at least 0 and finite in fp32")
+        self.eps, self.data_dtype = amax_eps, dtype or torch.float8_e4m3fn
+        checks.dtype(op, "the result", self.data_dtype, FP8_DTYPES)
+
+    def allocate(self, rows: Producer) -> tuple[Tensor, ...]:
+        return self.allocate_for(rows.lead, rows.shape)
+
+    def allocate_for(self, like: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+        return like.new_empty(shape, dtype=self.data_dtype), self.scheme.new_scales(like, shape)
+
+    def reference(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return reference.quantize(rows, self.scheme, self.eps, self.data_dtype)
+
+    def kernel(self, *outputs: Tensor) -> KernelStage:
+        return ("fp8", self.data_dtype, self.scheme.scale_layout, self.scheme.scale_format), outputs, (self.eps,)
+
+
+class _Matrices(Call):
+    """Quantizes x, its transpose or both, in tiles of 128 x 128."""
+
+    def __init__(self, op: str, x: Tensor, encoder: Fp8, transposes: Sequence[bool]) -> None:
+        checks.has_matrices(op, "x", x)
+        self.x, self.encoder, self.transposes, self.device, self.dtype = x, encoder, transposes, x.device, x.dtype
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        *batch, rows, width = self.x.shape
+        shapes = [(*batch, width, rows) if transposed else self.x.shape for transposed in self.transposes]
+        return tuple(tensor for shape in shapes for tensor in self.encoder.allocate_for(self.x, shape))
+
+    def reference(self) -> tuple[Tensor, ...]:
+        sources = [self.x.mT if transposed else self.x for transposed in self.transposes]
+        return tuple(tensor for source in sources for tensor in self.encoder.reference(source))
+
+    def launch(self, outputs: tuple[Tensor, ...]) -> Any:
+        plain = (None, None) if self.transposes[0] else outputs[:2]
+        transposed = outputs[-2:] if self.transposes[-1] else (None, None)
+        square = self.encoder.scheme.block == "128x128"
+        return backend.kernels.fp8_tiles.launch(self.x, (*plain, *transposed), self.encoder.kernel(), square)
+
+
+def _quantize(transposes: Sequence[bool], op: str, x: Tensor, *, eps: float = 0.0, **options: Any) -> Call:
+    rows = Unchanged(op, x)
+    encoder = Fp8(op, rows, amax_eps=eps, eps_name="eps", **options)
+    if encoder.scheme.block == "1x128" and not any(transposes):
+        return Pipeline(rows, encoder)
+    return _Matrices(op, x, encoder, transposes)
+
+
+class _Decoded(Decoder):
+    def __init__(
+        self,
+        op: str,
+        data: Tensor,
+        scales: Tensor,
+        *,
+        block: str = "1x128",
+        scale_layout: str = "row",
+        scale_format: str = "fp32",
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(op, data, FP8_DTYPES, 1, dtype)
+        self.scales, self.scheme = scales, _checked_scheme(op, "data", data, block, scale_layout, scale_format)
+        needed = self.scheme.scales_shape(data.shape)
+        check_scales(op, scales, self.scheme.scale_dtype, needed, data, **self.scheme._asdict())
+
+    def reference(self) -> tuple[Tensor, ...]:
+        return (reference.dequantize(self.lead, self.scales, self.scheme, self.dtype),)
+
+    def kernel(self, *side_outputs: Tensor) -> KernelStage:
+        by_row, shape = self.scheme.scales_by_row, self.scales.shape
+        height = math.prod(shape[:-1]) if by_row else shape[-2]
+        matrices = self.scales.reshape(1 if by_row else math.prod(shape[:-2]), height, shape[-1])
+        # Unless that took a copy, pass the tensor that came, so that the launch can be replayed.
+        scales = self.scales if matrices.data_ptr() == self.scales.data_ptr() else matrices
+        stage = "decode_fp8", self.lead.dtype, self.scheme.scale_format == "ue8m0", by_row
+        return stage, (self.lead, scales), (1 if by_row else self.shape[-2], *matrices.stride())
+
+
+_LAYOUT = 'str block="1x128", str scale_layout="row", str scale_format="fp32"'
+for _suffix, _transposes in {"": (False,), "_transposed": (True,), "_dual": (False, True)}.items():
+    define(
+        f"quantize_fp8{_suffix}(Tensor x, *, {_LAYOUT}, float eps=0.0, ScalarType? dtype=None) "
+        f"-> ({', '.join(['Tensor, Tensor'] * len(_transposes))})",
+        functools.partial(_quantize, _transposes),
+        differentiable=False,
+    )
+define(
+    f"dequantize_fp8(Tensor data, Tensor scales, *, {_LAYOUT}, ScalarType? dtype=None) -> Tensor",
+    lambda *args, **kwargs: Pipeline(_Decoded(*args, **kwargs)),
+    differentiable=False,
+)

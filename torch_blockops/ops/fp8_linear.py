@@ -1,0 +1,109 @@
+"""The product of blockwise FP8 tensors, by cuBLAS. It is an op because Dynamo cannot trace `F.scaled_mm`."""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_blockops.ops import checks
+from torch_blockops.ops.fp8 import FP8_DTYPES
+from torch_blockops.ops.registry import Call, define
+from torch_blockops.reference import fp8 as reference
+from torch_blockops.reference.blocks import ceil_div
+
+
+def _padded(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
+    """Return a contiguous, aligned matrix, extended with zeros. It is the one that came if that will do."""
+    rows, columns = matrix.shape
+    shape = ceil_div(rows, row_multiple) * row_multiple, ceil_div(columns, column_multiple) * column_multiple
+    if shape == matrix.shape and matrix.is_contiguous() and matrix.data_ptr() % 16 == 0:
+        # cuBLAS is told the stride even of a dimension of size 1.
+        return matrix.as_strided(shape, (shape[1], 1))
+    padded = matrix.new_zeros(shape)
+    padded[:rows, :columns] = matrix
+    return padded
+
+
+@functools.cache
+def _has_blockwise_gemm(device_index: int) -> bool:
+    version = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    if torch.cuda.get_device_capability(device_index)[0] == 9 and version >= (12, 9):
+        return True
+    warnings.warn(
+        f"blockops.fp8_linear: cuda:{device_index} runs the slow PyTorch reference: "
+        "cuBLAS's blockwise FP8 product needs a Hopper GPU and a PyTorch built for CUDA 12.9 or later",
+        stacklevel=2,
+    )
+    return False
+
+
+class _Fp8Linear(Call):
+    def __init__(
+        self,
+        op: str,
+        x: Tensor,
+        x_scales: Tensor,
+        weight: Tensor,
+        weight_scales: Tensor,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        checks.dtype(op, "x", x.dtype, FP8_DTYPES)
+        checks.dtype(op, "weight", weight.dtype, FP8_DTYPES[:1] if x.dtype is torch.float8_e5m2 else FP8_DTYPES)
+        checks.has_rows(op, "x", x)
+        if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+            raise checks.bad_shape(op, "weight", weight, f"[N, {x.shape[-1]}], the last dimension of x")
+        self.rows, (outputs, width) = math.prod(x.shape[:-1]), weight.shape
+        blocks = ceil_div(width, reference.BLOCK)
+        by_row = [(*x.shape[:-1], blocks), (self.rows, blocks)]
+        for name, scales, block, allowed in (
+            ("x_scales", x_scales, "1x128", by_row),
+            ("weight_scales", weight_scales, "128x128", [(ceil_div(outputs, reference.BLOCK), blocks)]),
+        ):
+            checks.dtype(op, name, scales.dtype, (torch.float32,))
+            if not checks.has_one_of(scales, allowed):
+                raise checks.bad_shape(op, name, scales, f"{checks.listed(allowed)}, for blocks of {block}")
+        for name, tensor in (("x_scales", x_scales), ("weight", weight), ("weight_scales", weight_scales)):
+            checks.same_device(op, name, tensor, "x", x)
+        self.device, self.dtype = x.device, dtype or torch.bfloat16
+        checks.dtype(op, "the result", self.dtype, (torch.bfloat16, torch.float16, torch.float32))
+        self.tensors, self.shape = (x, x_scales, weight, weight_scales), (*x.shape[:-1], outputs)
+
+    def allocate(self) -> Tensor:
+        return self.tensors[0].new_empty(self.shape, dtype=self.dtype)
+
+    def reference(self) -> Tensor:
+        return reference.linear(*self.tensors, self.dtype)
+
+    def run_on_cuda(self) -> tuple[Tensor, Any]:
+        x, x_scales, weight, weight_scales = self.tensors
+        if x.numel() == 0 or weight.numel() == 0:
+            return self.allocate().zero_(), None
+        if not _has_blockwise_gemm(self.device.index):
+            return self.reference(), None
+        # cuBLAS wants rows in fours, K and N in sixteens, and the weight's scales in fours along K.
+        # `torch._scaled_mm` does not ask for that last padding, and is silently wrong without it.
+        product = F.scaled_mm(
+            _padded(x.reshape(self.rows, -1), 4, 16),
+            _padded(weight, 16, 16).t(),
+            _padded(x_scales.reshape(self.rows, -1).t(), 1, 4).t(),
+            F.ScalingType.BlockWise1x128,
+            _padded(weight_scales, 1, 4).t(),
+            F.ScalingType.BlockWise128x128,
+            output_dtype=self.dtype,
+        )
+        if product.shape[1] != self.shape[-1]:
+            product = product[:, : self.shape[-1]].clone(memory_format=torch.contiguous_format)
+        # This drops the padding rows without a copy or a view.
+        return product.resize_(self.shape), None
+
+
+define(
+    "fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None) -> Tensor",
+    _Fp8Linear,
+    differentiable=False,
+)
