@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch._functorch.config
 import torch._inductor.config
-from samples import CORE_OPS, MUTATED, NVFP4_QUANTIZERS, OPS, ROPES, WIDTH, make_inputs, shape_for
+from samples import CORE_OPS, MUTATED, NVFP4_QUANTIZERS, OPS, ROPES, TRANSPOSING, WIDTH, make_inputs, shape_for
 from tensors import BF16, FP32, dense, lay_out, map_tensors, randn
 from torch._dynamo.testing import CompileCounterWithBackend, EagerAndRecordGraphs
 from verify import as_tuple, assert_same_bits, op, run
@@ -64,7 +64,9 @@ def test_the_number_of_rows_causes_no_recompile(name, options, device):
     for rows in (7, 2, 3, 16, 127, 128, 129, 256, 257, 300):
         assert_compiled_call_equals_eager(compiled, name, *make_inputs(name, device, shape_for(name, rows), **options))
         counts.append(backend.frame_count)
-    assert counts[-1] == counts[0] > 0
+    # Where blocks span rows, the scales have a dimension of size 1 up to 128 rows: one of Dynamo's own cases.
+    spans_rows = name in TRANSPOSING or options.get("block") == "128x128"
+    assert 0 < counts[0] == counts[5] <= counts[6] == counts[-1] <= counts[0] + spans_rows
 
 
 @pytest.mark.parametrize("name", ROPES)
