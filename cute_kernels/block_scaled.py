@@ -16,7 +16,16 @@ from cutlass import Float32, Int32, Int64, Uint8, Uint32, cute
 from cute_kernels import tiling
 from cute_kernels.core import ptx
 from cute_kernels.core.control import await_earlier_kernels, keep_loads_together, repeat, select, when
-from cute_kernels.core.numbers import bytes_of, fragment_of, largest_magnitude, narrow, quotient, widen, words
+from cute_kernels.core.numbers import (
+    bytes_of,
+    fragment_of,
+    largest_magnitude,
+    narrow,
+    quotient,
+    reciprocal_of_moderate,
+    widen,
+    words,
+)
 from cute_kernels.core.operands import Role, RowOperands, Rows, describe, global_pointer, is_contiguous, with_dense_rows
 from cute_kernels.core.reduce import across_threads
 from cute_kernels.core.tile import ceil_div
@@ -144,7 +153,7 @@ class Quantize(_FlatKernel):
         largest = across_threads(larger_or_nan, largest, sharing, threads // sharing)
         # Where this underflows, the smallest scale takes over.
         scale = ptx.larger(quotient(largest, e2m1.LARGEST, 1 / e2m1.LARGEST), _SMALLEST_SCALE)
-        reciprocal, finite = ptx.divide(1.0, scale), largest < math.inf
+        reciprocal, finite = reciprocal_of_moderate(scale), largest < math.inf
 
         def store(start: Int64, chunk: cute.Tensor) -> None:
             codes = self._encode([quotient(value, scale, reciprocal) for value in widen(chunk)], finite)

@@ -24,9 +24,7 @@ from cute_kernels.formats.blocks import CHUNK, Encoded, block_maxima, larger_or_
 from cute_kernels.runtime import cache, device
 
 _SIDE = fp8.BLOCK
-_THREADS_IN_ROW, _THREADS = _SIDE // CHUNK, 256
-_ROWS_AT_ONCE = _THREADS // _THREADS_IN_ROW
-_PASSES = _SIDE // _ROWS_AT_ONCE
+_THREADS_IN_ROW = _SIDE // CHUNK
 # Each group of 16 rows starts 8 values later, so that the threads that read a column meet in no bank.
 _GROUP_PITCH = CHUNK * _SIDE + 8
 _ROLES = Role.INPUT_ROWS, Role.OUTPUT_ROWS, Role.ADDRESS, Role.ADDRESS, Role.ADDRESS
@@ -63,7 +61,13 @@ class TileKernel:
     width: int
     # Bytes in one store to the transpose, which its rows' length decides. None without a transpose.
     transposed_access: int | None
+    threads: int
     prefetches: bool
+    order: int
+
+    @property
+    def _rows_at_once(self) -> int:
+        return self.threads // _THREADS_IN_ROW
 
     def argument_types(self) -> list[Any]:
         return [Int64] * (self.operands.argument_count + 2) + [Float32]
@@ -79,7 +83,7 @@ class TileKernel:
         tiles = arguments[-3] * ceil_div(arguments[-2], _SIDE) * ceil_div(self.width, _SIDE)
         self.blockops_fp8_tiles(arguments).launch(
             grid=[Int32(tiles), 1, 1],
-            block=[_THREADS, 1, 1],
+            block=[self.threads, 1, 1],
             smem=self._shared_bytes,
             stream=stream,
             use_pdl=self.architecture.overlaps_launches,
@@ -95,9 +99,9 @@ class TileKernel:
         band, bands = block // spans, Int32(ceil_div(height, _SIDE))
         place = _Place(matrices, Int64(band // bands), height, self.width, Int64(band % bands), Int64(block % spans))
         in_row, slot = thread % _THREADS_IN_ROW, thread // _THREADS_IN_ROW
-        rows = [slot + _ROWS_AT_ONCE * index for index in range(_PASSES)]
+        rows = [slot + self._rows_at_once * index for index in range(_SIDE // self._rows_at_once)]
         # Past its matrix's end a lane reads the last row again, which changes no maximum.
-        tile, end = Tile(self.width, CHUNK, _THREADS_IN_ROW, 1, _ROWS_AT_ONCE), (place.matrix + 1) * height
+        tile, end = Tile(self.width, CHUNK, _THREADS_IN_ROW, 1, self._rows_at_once), (place.matrix + 1) * height
         lanes = [Lane(tile, in_row, slot, place.row(row), end, 0).at_span(place.across) for row in rows]
 
         if self.prefetches and self.architecture.overlaps_launches:
@@ -113,7 +117,7 @@ class TileKernel:
         shared_scaling = None
         if self.square:
             largest = functools.reduce(larger_or_nan, [largest_magnitude(chunk, self.architecture) for chunk in chunks])
-            shared_scaling = self.encoder.scaling(across_threads(larger_or_nan, largest, _THREADS), eps)
+            shared_scaling = self.encoder.scaling(across_threads(larger_or_nan, largest, self.threads), eps)
         elif data_t is not None:
             cute.arch.barrier()
 
@@ -130,7 +134,7 @@ class TileKernel:
                 lane.store(data, [bytes_of(codes)])
             self._store_scales(scales, place, rows, encoded)
         if data_t is not None:
-            columns, chunks = _read_columns(shared, in_row, slot)
+            columns, chunks = _read_columns(shared, in_row, slot, self._rows_at_once)
             encoded = [encode(chunk) for chunk in chunks]
             for column, (codes, _) in zip(columns, encoded, strict=True):
                 self._store_transposed(data_t, place.transposed(), column, in_row, bytes_of(codes))
@@ -159,13 +163,13 @@ class TileKernel:
         # A row's threads all know its scale, so each of them writes for another pass, in one instruction.
         own = thread % _THREADS_IN_ROW
         row, scale = (pick(own, values) for values in (rows, [scale for _, scale in encoded]))
-        when((own < _PASSES) & place.has_row(row), lambda: array.write(place.row(row), place.across, scale))
+        when((own < len(rows)) & place.has_row(row), lambda: array.write(place.row(row), place.across, scale))
 
 
-def _read_columns(shared: cute.Tensor, group: Int32, slot: Int32) -> tuple[list[Int32], list[cute.Tensor]]:
+def _read_columns(shared: cute.Tensor, group: Int32, slot: Int32, slots: int) -> tuple[list[Int32], list[cute.Tensor]]:
     """Return this thread's columns of the tile, and its 16 values of each. It reads two columns at a time."""
     columns, chunks = [], []
-    for pair in (slot, slot + _ROWS_AT_ONCE):
+    for pair in (slot + first for first in range(0, _SIDE // 2, slots)):
         source = cute.local_tile(shared[(None, group), None], (CHUNK, 2), (0, pair))
         both = cute.make_rmem_tensor(cute.make_layout((CHUNK, 2), stride=(2, 1)), shared.element_type)
         cute.autovec_copy(source, both)
@@ -182,7 +186,9 @@ def _plan(
     operands, arguments = RowOperands.plan(geometries, _ROLES)
     access = geometries[3] and next(size for size in (16, 4, 1) if height % size == 0)
     few = math.prod(geometries[0][1]) < tiling.FEW_VALUES
-    kernel = TileKernel(device.architecture(device_index), fp8.Encode(*options), square, operands, width, access, few)
+    kernel = TileKernel(
+        device.architecture(device_index), fp8.Encode(*options), square, operands, width, access, *tiling.tiles(few)
+    )
     return cache.load(kernel), [*arguments, math.prod(batch), height]
 
 

@@ -99,7 +99,7 @@ def _plan(
 ) -> _Plan:
     producer = _PRODUCERS[producer_name[0]](*producer_name[1:])
     encoder = _ENCODERS[encoder_name[0]](*encoder_name[1:])
-    roles, shape = producer.roles() + encoder.roles(), geometries[0][1]
+    roles, shape = producer.roles() + encoder.roles(), geometries[0][1] or (1,)
     if 0 in shape:
         return _Plan(None)
     if to_copy := [(i, role) for i, role in enumerate(roles) if geometries[i] and not role.accepts(geometries[i])]:

@@ -68,6 +68,12 @@ def narrow(values: Sequence[Float32], dtype: Any) -> cute.Tensor:
     return fragment
 
 
+def reciprocal_of_moderate(value: Float32) -> Float32:
+    """What `rcp.rn` does far from the ends of the range, without its call for the rest, which costs registers."""
+    estimate = ptx.approximate("rcp", value)
+    return ptx.fma(estimate, -ptx.fma(value, estimate, -1.0), estimate)
+
+
 def quotient(a: Float32, b: Float32 | float, reciprocal: Float32 | float) -> Float32:
     """The correctly rounded `a / b` for a positive `b` in three instructions, while nothing overflows or underflows.
 

@@ -45,9 +45,13 @@ def smaller(a: Float32, b: Float32 | float) -> Float32:
     return _instruction(Float32, "min.f32 $0, $1, $2;", a, Float32(b))
 
 
-def limit_magnitude(value: Float32, limit: float) -> Float32:
+def limit_magnitude(value: Float32, limit: Float32) -> Float32:
     """Clamp to `[-limit, limit]`, keeping the sign of zero. Needs sm_86."""
-    return _instruction(Float32, "min.xorsign.abs.f32 $0, $1, $2;", value, Float32(limit))
+    return _instruction(Float32, "min.xorsign.abs.f32 $0, $1, $2;", value, limit)
+
+
+def limit_bf16_magnitudes(pair: Uint32, limits: Uint32) -> Uint32:
+    return _instruction(Uint32, "min.xorsign.abs.bf16x2 $0, $1, $2;", pair, limits)
 
 
 def blend(a: Uint32, b: Uint32, mask: int) -> Uint32:

@@ -1,15 +1,17 @@
 """How the threads of a block share rows, and one thread's loads and stores."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from cute_kernels.core import ptx
 from cute_kernels.core.control import repeat, select, when
+from cute_kernels.core.numbers import fragment_of, words
 from cute_kernels.core.operands import VECTOR_BYTES, Rows, global_pointer
 
 
@@ -65,7 +67,8 @@ class Lane:
         return lane.at_span(block % spans_in_grid) if spans_in_grid > 1 else lane
 
     def at_span(self, span: Int32 | Int64) -> "Lane":
-        return replace(self, span=Int32(span) if self.tile.width < 2**30 else Int64(span))
+        # Offsets of swizzled scales reach eight times the column.
+        return replace(self, span=Int32(span) if self.tile.width < 2**27 else Int64(span))
 
     def each_span(self, body: Callable[["Lane"], object]) -> None:
         repeat(Int32(0), self.tile.spans, 1, lambda span: body(self.at_span(span)))
@@ -103,12 +106,42 @@ class Lane:
         return fragments
 
     def store(self, rows: Rows, fragments: Sequence[cute.Tensor], packing: int = 1) -> None:
+        tile, chunk_bytes = self.tile, cute.size(fragments[0]) * rows.operand.dtype.itemsize
+        whole_vectors = rows.operand.alignment == VECTOR_BYTES and tile.width % tile.chunk == 0
+        if chunk_bytes > VECTOR_BYTES and whole_vectors and tile.threads > 1:
+            self._store_whole_sectors(rows, fragments)
+            return
+
         def write() -> None:
             atom, target, inside = self._partition(rows, self.row, packing)
             for step, fragment in enumerate(fragments):
                 copy_where(atom, shaped_like(fragment, target[None, step]), target[None, step], inside[step])
 
         when(self.has_row, write)
+
+    def _store_whole_sectors(self, rows: Rows, fragments: Sequence[cute.Tensor]) -> None:
+        """Neighbouring threads swap vectors, so that one instruction writes both halves of each 32-byte sector.
+
+        Half-written sectors cost L2 up to a quarter of the bandwidth.
+        """
+        parity, item_bytes = self.thread % 2, rows.operand.dtype.itemsize
+        odd = parity == 1
+        for step, fragment in enumerate(fragments):
+            own, pair_start = words(fragment), self.column(step) - parity * self.tile.chunk
+            for sector in range(len(own) // 8):
+                halves = list(zip(own[8 * sector : 8 * sector + 4], own[8 * sector + 4 : 8 * sector + 8], strict=True))
+                swapped = [cute.arch.shuffle_sync_bfly(select(odd, low, high), 1) for low, high in halves]
+                of_even = [select(odd, other, low) for (low, _), other in zip(halves, swapped, strict=True)]
+                of_odd = [select(odd, high, other) for (_, high), other in zip(halves, swapped, strict=True)]
+                for owner, vector in enumerate((of_even, of_odd)):
+                    column = pair_start + owner * self.tile.chunk
+                    offset = Int64(column) * item_bytes + (2 * sector + parity) * VECTOR_BYTES
+                    pointer = global_pointer(Uint32, rows.pointer(self.row).toint() + offset, VECTOR_BYTES)
+                    target = cute.make_tensor(pointer, cute.make_layout(4))
+                    inside = self.within_row(step) is True or column < self.tile.width
+                    when(
+                        self.has_row & inside, functools.partial(cute.autovec_copy, fragment_of(vector, Uint32), target)
+                    )
 
     def prefetch(self, rows: Rows, packing: int = 1, ahead: int = 0) -> None:
         """Start this span on its way to L2. That is safe while an earlier kernel may still write it."""

@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, Uint8, Uint32, cute
 
 from cute_kernels.core import ptx
 from cute_kernels.core.control import select
-from cute_kernels.core.numbers import widen
+from cute_kernels.core.numbers import fragment_of, narrow, widen, words
 from cute_kernels.formats import e2m1
 from cute_kernels.formats.blocks import BlockEncoder, ByteScaleDecoder, Encoded, zero_unless
 from cute_kernels.formats.float8 import E4M3, decode_e8m0
@@ -17,6 +17,15 @@ from cute_kernels.runtime.device import Architecture
 
 # By packing: the largest exponent, the mantissa's bits and the largest value of an element.
 _ELEMENTS = {2: (2, 1, e2m1.LARGEST), 1: (8, E4M3.mantissa_bits, E4M3.largest)}
+
+
+def _limited(chunk: cute.Tensor, top: Float32) -> list[Float32]:
+    if chunk.element_type is not cutlass.BFloat16:
+        return [ptx.limit_magnitude(value, top) for value in widen(chunk)]
+    # `top` is a bf16 value, so pairs can be limited as they lie.
+    tops = words(narrow([top, top], cutlass.BFloat16))[0]
+    pairs = fragment_of([ptx.limit_bf16_magnitudes(pair, tops) for pair in words(chunk)], Uint32)
+    return widen(cute.recast_tensor(pairs, cutlass.BFloat16))
 
 
 @dataclass(frozen=True)
@@ -29,19 +38,22 @@ class Encode(BlockEncoder):
     def encode(
         self, chunks: Sequence[cute.Tensor], largest: Sequence[Float32], architecture: Architecture
     ) -> list[Encoded]:
-        return [self._encode(widen(chunk), own, architecture) for chunk, own in zip(chunks, largest, strict=True)]
+        return [self._encode(chunk, own, architecture) for chunk, own in zip(chunks, largest, strict=True)]
 
-    def _encode(self, values: Sequence[Float32], largest: Float32, architecture: Architecture) -> Encoded:
+    def _encode(self, chunk: cute.Tensor, largest: Float32, architecture: Architecture) -> Encoded:
         exponent, finite = self._exponent(largest), largest < math.inf
         factor = (254 - exponent << 23).bitcast(Float32)
         if self.packing == 1:
-            codes = E4M3.encode(values, factor, architecture)
+            codes = E4M3.encode(widen(chunk), factor, architecture)
         elif architecture.converts_fp8:
+            # Six times the scale, or infinity if that is out of range.
+            top = ptx.multiply((exponent + 1 << 23).bitcast(Float32), e2m1.LARGEST / 2)
+            values = widen(chunk) if self.scale_rule == "rceil" else _limited(chunk, top)
             # Exact even where it is subnormal, being a power of two.
-            factor, limit = ptx.multiply(factor, e2m1.PRESCALE), e2m1.LARGEST * e2m1.PRESCALE
-            codes = e2m1.encode_prescaled([ptx.limit_magnitude(ptx.multiply(value, factor), limit) for value in values])
+            factor = ptx.multiply(factor, e2m1.PRESCALE)
+            codes = e2m1.encode_prescaled([ptx.multiply(value, factor) for value in values])
         else:
-            codes = e2m1.encode(values, factor)
+            codes = e2m1.encode(widen(chunk), factor)
         return zero_unless(finite, codes), select(finite, exponent, Int32(0xFF)).to(Uint8)
 
     def _exponent(self, largest: Float32) -> Int32:

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, Uint8, Uint32, cute
 
 from cute_kernels.core import ptx
 from cute_kernels.core.control import select, when
-from cute_kernels.core.numbers import elements, magnitude, pairwise, quotient, widen
+from cute_kernels.core.numbers import elements, magnitude, pairwise, quotient, reciprocal_of_moderate, widen
 from cute_kernels.core.operands import Role
 from cute_kernels.formats import e2m1
 from cute_kernels.formats.blocks import BlockEncoder, ByteScaleDecoder, Encoded, larger_or_nan, zero_unless
@@ -83,17 +83,21 @@ class Encode(BlockEncoder):
     def encode(
         self, chunks: Sequence[cute.Tensor], largest: Sequence[Float32], architecture: Architecture, g: Float32
     ) -> list[Encoded]:
-        inverse_g, search = ptx.divide(1.0, g), self.scale_rule == "mse"
+        search = self.scale_rule == "mse"
         results = [cute.make_rmem_tensor(3, Uint32) for _ in chunks]
 
-        def encode_with(encode: Callable[..., Encoded], *options: bool) -> None:
+        def encode_with(encode: Callable[..., Encoded], inverse_g: Float32, *options: bool) -> None:
             for result, chunk, own_largest in zip(results, chunks, largest, strict=True):
                 (result[0], result[1]), result[2] = encode(chunk, own_largest, g, inverse_g, *options)
 
         ordinary = (
             architecture.converts_fp8 and not search and _is_ordinary(functools.reduce(larger_or_nan, largest), g)
         )
-        when(ordinary, lambda: encode_with(_encode_ordinary), lambda: encode_with(_encode, search))
+        when(
+            ordinary,
+            lambda: encode_with(_encode_ordinary, reciprocal_of_moderate(g)),
+            lambda: encode_with(_encode, ptx.divide(1.0, g), search),
+        )
         return [(codes, byte.to(Uint8)) for *codes, byte in map(elements, results)]
 
 

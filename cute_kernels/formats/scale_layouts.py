@@ -43,7 +43,7 @@ class ScaleArray:
         elif self.layout == "column":
             start, by_group = row * group, _round_up(self.row_count, 4) * group
         else:
-            within_tile = cute.make_layout((32, 4), stride=(16, 4))(Int32(row % SWIZZLED_ROWS))
+            within_tile = cute.make_layout((32, 4), stride=(16, 4))(Int32(row & SWIZZLED_ROWS - 1))
             start, by_group = row // SWIZZLED_ROWS * (groups * 512) + within_tile, 512
         pointer = global_pointer(self._dtype, self.tensor.address, self._dtype.width // 8) + start
         # The spare group keeps the layout from collapsing to one mode when a row has a single group.
@@ -74,7 +74,7 @@ class ScaleArray:
             self._zero(lane.row, first, padded_columns, lane.tile.threads)
 
         has_padding = self.columns < padded_columns or lane.row >= self.row_count
-        in_array = lane.row - lane.row % SWIZZLED_ROWS < self.row_count
+        in_array = lane.row & -SWIZZLED_ROWS < self.row_count
         when(has_padding & in_array & (lane.span == 0), write)
 
     def _zero(self, row: Int64, start: Int64, stop: Any, step: int) -> None:

@@ -67,6 +67,8 @@ def same_shape_and_device(op: str, name: str, tensor: Tensor, lead_name: str, le
 
 
 def writable(op: str, name: str, tensor: Tensor) -> None:
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise bad_value(op, name, "an inference tensor", "an ordinary one to be changed outside inference mode")
     strides = tensor.stride()
     if 0 in strides and tensor.numel() and any(s == 0 and n > 1 for n, s in zip(tensor.shape, strides, strict=True)):
         raise bad_value(op, name, f"an expanded view with strides {strides}", "a tensor whose elements do not overlap")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torch_blockops import backend
 from torch_blockops.ops.replay import MISS, Replayer
@@ -88,6 +89,20 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
     return getattr(torch.ops.blockops, name).default(*args, **kwargs)
 
 
+def _never_traced(kernel: Callable[..., Outputs]) -> Callable[..., Outputs]:
+    """Where Dynamo skips a caller's frame, it would compile the frames below. This stops that at no cost a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
+
+
+def _has_tangent(args: Sequence[Any]) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None for argument in args
+    )
+
+
 def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool = True) -> None:
     """Register an op. `make_call` takes its name and then its arguments, and repeats the schema's defaults."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -105,15 +120,19 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
 
     replayer = _REPLAYERS[name] = Replayer(op._schema)
 
-    def cuda(*args: Any, **kwargs: Any) -> Outputs:
-        outputs = replayer.replay(args, kwargs)
-        if outputs is not MISS:
-            return outputs
+    def reference(*args: Any, **kwargs: Any) -> Outputs:
+        return bind(*args, **kwargs).reference()
+
+    def first_on_cuda(*args: Any, **kwargs: Any) -> Outputs:
         outputs, launch = bind(*args, **kwargs).run_on_cuda()
         if launch is not None:
             replayer.record(args, kwargs, outputs, launch)
         torch.autograd.graph.increment_version([args[place] for place in replayer.mutated])
         return outputs
+
+    def cuda(*args: Any, **kwargs: Any) -> Outputs:
+        outputs = replayer.replay(args, kwargs)
+        return first_on_cuda(*args, **kwargs) if outputs is MISS else outputs
 
     def below_autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
         with torch._C._AutoDispatchBelowAutograd():
@@ -121,10 +140,9 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
 
     # Written out because `register_autograd` refuses ops that mutate, and always takes a second trip through the
     # dispatcher, which costs a small call about as much host time as its launch.
-    def autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
-        outputs = replayer.replay(args, kwargs)
-        if outputs is not MISS:
-            return outputs
+    def first_with_autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
+        if _has_tangent(args) and (differentiable or replayer.mutated):
+            raise NotImplementedError(f"blockops.{name} has no forward-mode derivative; use backward mode")
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             if replayer.mutated:
                 raise RuntimeError(
@@ -136,10 +154,14 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
                 return _Recorded.apply(run, functools.partial(bind, **kwargs), *args)
         elif (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId() == torch._C.DispatchKey.CUDA:
             # Called from here, it records the thread's dispatch keys as the next such call will have them.
-            return cuda(*args, **kwargs)
+            return first_on_cuda(*args, **kwargs)
         return below_autograd(keyset, *args, **kwargs)
 
-    _LIBRARY.impl(name, lambda *args, **kwargs: bind(*args, **kwargs).reference(), "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, cuda, "CUDA")
-    _LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
+    def autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
+        outputs = replayer.replay(args, kwargs)
+        return first_with_autograd(keyset, *args, **kwargs) if outputs is MISS else outputs
+
+    _LIBRARY.impl(name, _never_traced(reference), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, _never_traced(cuda), "CUDA")
+    _LIBRARY.impl(name, _never_traced(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(op, lambda *args, **kwargs: bind(*args, **kwargs).allocate(), lib=_LIBRARY)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._library.utils import fill_defaults
+from torch.autograd import forward_ad
 
 MISS = object()
 
@@ -20,6 +21,11 @@ _MOST_SHAPES, _MOST_LAYOUTS = 4096, 32
 _guards: Any = torch._C._dynamo.guards
 # What Inductor's generated code allocates with. It takes half the time of `torch.empty`, on the current device.
 _empty_strided = _guards._empty_strided_cuda
+
+
+def _is_watched() -> bool:
+    """The guards overlook tangents, and the dispatch modes that tracers use."""
+    return torch._C._len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
 
 
 def _split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
@@ -84,6 +90,8 @@ class Replayer:
 
     def replay(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Return the outputs, or `MISS` having done nothing. The arguments may be anything at all."""
+        if _is_watched():
+            return MISS
         try:
             key, tensors = _split(args, kwargs)
             recordings = self._recordings.get(key, ())

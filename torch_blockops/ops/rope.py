@@ -51,6 +51,7 @@ class _Rope(Call):
         return None if self.in_place else (torch.empty_like(self.q), torch.empty_like(self.k))
 
     def reference(self) -> Outputs:
+        self._refuse_overlap()
         cos, sin, lost = self._reference_angles()
         q, k = (reference.rotate(heads, cos, sin, self.interleaved, lost) for heads in (self.q, self.k))
         if not self.in_place:
@@ -60,11 +61,15 @@ class _Rope(Call):
         return None
 
     def launch(self, outputs: Any) -> Any:
-        if self.in_place and self.q.numel() and self.k.numel() and self.q.data_ptr() == self.k.data_ptr():
-            raise self._overlap_error()
+        self._refuse_overlap()
         return backend.kernels.rope.launch(
             (self.q, self.k), outputs, self.positions, self.interleaved, self._kernel_angles()
         )
+
+    def _refuse_overlap(self) -> None:
+        """Only real tensors have an address to compare."""
+        if self.in_place and self.q.numel() and self.k.numel() and self.q.data_ptr() == self.k.data_ptr():
+            raise self._overlap_error()
 
     def _overlap_error(self) -> ValueError:
         return checks.bad_value(self.op, "k", "in the memory of q", "apart from it (to rotate q alone, pass q[:, :0])")
