@@ -24,7 +24,9 @@ from cute_kernels.formats.blocks import CHUNK, Encoded, block_maxima, larger_or_
 from cute_kernels.runtime import cache, device
 
 _SIDE = fp8.BLOCK
-_THREADS_IN_ROW = _SIDE // CHUNK
+_THREADS_IN_ROW, _THREADS = _SIDE // CHUNK, 256
+_ROWS_AT_ONCE = _THREADS // _THREADS_IN_ROW
+_PASSES = _SIDE // _ROWS_AT_ONCE
 # Each group of 16 rows starts 8 values later, so that the threads that read a column meet in no bank.
 _GROUP_PITCH = CHUNK * _SIDE + 8
 _ROLES = Role.INPUT_ROWS, Role.OUTPUT_ROWS, Role.ADDRESS, Role.ADDRESS, Role.ADDRESS
@@ -61,13 +63,8 @@ class TileKernel:
     width: int
     # Bytes in one store to the transpose, which its rows' length decides. None without a transpose.
     transposed_access: int | None
-    threads: int
     prefetches: bool
-    order: int
-
-    @property
-    def _rows_at_once(self) -> int:
-        return self.threads // _THREADS_IN_ROW
+    bands_ahead: int
 
     def argument_types(self) -> list[Any]:
         return [Int64] * (self.operands.argument_count + 2) + [Float32]
@@ -83,7 +80,7 @@ class TileKernel:
         tiles = arguments[-3] * ceil_div(arguments[-2], _SIDE) * ceil_div(self.width, _SIDE)
         self.blockops_fp8_tiles(arguments).launch(
             grid=[Int32(tiles), 1, 1],
-            block=[self.threads, 1, 1],
+            block=[_THREADS, 1, 1],
             smem=self._shared_bytes,
             stream=stream,
             use_pdl=self.architecture.overlaps_launches,
@@ -99,14 +96,16 @@ class TileKernel:
         band, bands = block // spans, Int32(ceil_div(height, _SIDE))
         place = _Place(matrices, Int64(band // bands), height, self.width, Int64(band % bands), Int64(block % spans))
         in_row, slot = thread % _THREADS_IN_ROW, thread // _THREADS_IN_ROW
-        rows = [slot + self._rows_at_once * index for index in range(_SIDE // self._rows_at_once)]
+        rows = [slot * _PASSES + index for index in range(_PASSES)]
         # Past its matrix's end a lane reads the last row again, which changes no maximum.
-        tile, end = Tile(self.width, CHUNK, _THREADS_IN_ROW, 1, self._rows_at_once), (place.matrix + 1) * height
+        tile, end = Tile(self.width, CHUNK, _THREADS_IN_ROW, 1, _ROWS_AT_ONCE), (place.matrix + 1) * height
         lanes = [Lane(tile, in_row, slot, place.row(row), end, 0).at_span(place.across) for row in rows]
 
         if self.prefetches and self.architecture.overlaps_launches:
             for lane in lanes:
                 lane.prefetch(x)
+        if self.bands_ahead and self.architecture.overlaps_launches:
+            self._prefetch_later_band(x, place, thread)
         await_earlier_kernels(self.architecture)
         chunks = [lane.load(x)[0] for lane in lanes]
         if data_t is not None:
@@ -117,7 +116,7 @@ class TileKernel:
         shared_scaling = None
         if self.square:
             largest = functools.reduce(larger_or_nan, [largest_magnitude(chunk, self.architecture) for chunk in chunks])
-            shared_scaling = self.encoder.scaling(across_threads(larger_or_nan, largest, self.threads), eps)
+            shared_scaling = self.encoder.scaling(across_threads(larger_or_nan, largest, _THREADS), eps)
         elif data_t is not None:
             cute.arch.barrier()
 
@@ -134,11 +133,18 @@ class TileKernel:
                 lane.store(data, [bytes_of(codes)])
             self._store_scales(scales, place, rows, encoded)
         if data_t is not None:
-            columns, chunks = _read_columns(shared, in_row, slot, self._rows_at_once)
+            columns, chunks = _read_columns(shared, in_row, slot)
             encoded = [encode(chunk) for chunk in chunks]
             for column, (codes, _) in zip(columns, encoded, strict=True):
                 self._store_transposed(data_t, place.transposed(), column, in_row, bytes_of(codes))
             self._store_scales(scales_t, place.transposed(), columns, encoded)
+
+    def _prefetch_later_band(self, x: Rows, place: _Place, thread: Int32) -> None:
+        """The tiles of a band of 128 rows share out the whole rows of a later band."""
+        share = ceil_div(_SIDE, ceil_div(self.width, _SIDE))
+        row, whole_row = place.across * share + thread, Tile(self.width, self.width, 1, 1, 1)
+        lane = Lane(whole_row, Int32(0), 0, place.row(row), place.matrices * place.height, 0)
+        when((thread < share) & (row < _SIDE), lambda: lane.prefetch(x, ahead=self.bands_ahead * _SIDE))
 
     def _store_transposed(self, data: Rows, place: _Place, row: Int32, in_row: Int32, codes: cute.Tensor) -> None:
         assert self.transposed_access is not None
@@ -166,10 +172,10 @@ class TileKernel:
         when((own < len(rows)) & place.has_row(row), lambda: array.write(place.row(row), place.across, scale))
 
 
-def _read_columns(shared: cute.Tensor, group: Int32, slot: Int32, slots: int) -> tuple[list[Int32], list[cute.Tensor]]:
+def _read_columns(shared: cute.Tensor, group: Int32, slot: Int32) -> tuple[list[Int32], list[cute.Tensor]]:
     """Return this thread's columns of the tile, and its 16 values of each. It reads two columns at a time."""
     columns, chunks = [], []
-    for pair in (slot + first for first in range(0, _SIDE // 2, slots)):
+    for pair in (slot, slot + _ROWS_AT_ONCE):
         source = cute.local_tile(shared[(None, group), None], (CHUNK, 2), (0, pair))
         both = cute.make_rmem_tensor(cute.make_layout((CHUNK, 2), stride=(2, 1)), shared.element_type)
         cute.autovec_copy(source, both)
@@ -186,8 +192,9 @@ def _plan(
     operands, arguments = RowOperands.plan(geometries, _ROLES)
     access = geometries[3] and next(size for size in (16, 4, 1) if height % size == 0)
     few = math.prod(geometries[0][1]) < tiling.FEW_VALUES
+    ahead = tiling.bands_ahead(_SIDE * width * geometries[0][0].itemsize) if access and not few else 0
     kernel = TileKernel(
-        device.architecture(device_index), fp8.Encode(*options), square, operands, width, access, *tiling.tiles(few)
+        device.architecture(device_index), fp8.Encode(*options), square, operands, width, access, few, ahead
     )
     return cache.load(kernel), [*arguments, math.prod(batch), height]
 

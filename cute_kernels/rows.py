@@ -59,6 +59,7 @@ class RowKernel:
             block=[tile.block_threads, 1, 1],
             smem=self.schedule.ballast_bytes,
             stream=stream,
+            min_blocks_per_mp=int(self.schedule.spends_registers),
             use_pdl=self.architecture.overlaps_launches,
         )
 

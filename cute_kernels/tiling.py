@@ -26,6 +26,8 @@ class Schedule:
     prefetch: int | None
     # Unused shared memory, which limits how many blocks a multiprocessor takes.
     ballast_bytes: int | None = None
+    # Lets the assembler take more registers, and so fit fewer blocks, for a better order of instructions.
+    spends_registers: bool = False
 
 
 def _power_of_two_at_least(count: int) -> int:
@@ -45,7 +47,7 @@ def elementwise(width: int, vector: int, encoder: Encoder, decodes: bool, few: b
     chunk = encoder.chunk or vector
     if encoder.interleaves_rows() and not few:
         # Neighbouring rows' scales share a sector, so a warp that spans several rows writes fewer sectors.
-        tile = elementwise_tile(width, chunk, 2, block_threads=128, most_threads=8)
+        tile = elementwise_tile(width, chunk, 1, block_threads=256, most_threads=8)
     else:
         steps = 2 if decodes and not few else 1
         tile = elementwise_tile(width, chunk, steps, block_threads=min(_BLOCK_VALUES // (chunk * steps), 256))
@@ -58,11 +60,12 @@ def reduction(width: int, order: Reduction, encoder: Encoder, few: bool, archite
     chunk, step_width = encoder.chunk or vector, accumulators * vector
     steps = min(ceil_div(width, step_width), _MOST_VALUES_IN_REGISTERS // step_width)
     rows = _power_of_two_at_least(ceil_div(_BLOCK_VALUES, step_width * steps))
-    # With one input, encoding is bound by arithmetic, and spare registers help more than early loads do.
-    late_loads = encoder.chunk is not None and inputs == 1 and not few
-    tile = Tile(width, chunk, step_width // chunk, steps, rows, late_loads)
-    if few or tile.spans > 1 or encoder.chunk is not None:
-        return Schedule(tile, 1, None if late_loads or tile.spans > 1 else 0)
+    tile = Tile(width, chunk, step_width // chunk, steps, rows)
+    if tile.spans > 1:
+        return Schedule(tile, 1, None)
+    if few or encoder.chunk is not None:
+        # Encoding one input is bound by arithmetic, to which a prefetch only adds.
+        return Schedule(tile, 1, 0 if few or inputs > 1 else None, spends_registers=encoder.gains_from_registers())
     row_bytes = inputs * width * VECTOR_BYTES // vector
     ballast = None
     if inputs > 1 and architecture.capability == 90:
@@ -77,5 +80,6 @@ def heads_per_thread(heads: int, interleaved: bool, computes_angles: bool, few: 
     return ceil_div(heads, ceil_div(heads, most))
 
 
-def tiles(few):
-    return 256, few, 1
+def bands_ahead(band_bytes: int) -> int:
+    """For transposing: how many bands of 128 rows ahead to prefetch, or 0 if even the next is too far."""
+    return _LOOK_AHEAD_BYTES // band_bytes

@@ -96,10 +96,10 @@ def _decoder(name, device, shape, dtype, fp8=None, **kwargs):
     return tuple(moved(t, device) for t in args), kwargs if dtype == BF16 else {**kwargs, "dtype": dtype}
 
 
-def _linear(name, device, shape, dtype, outputs=48, fp8=None, weight=None, scale_layout="row", weight_layout="row"):
-    x = format_oracles.quantize_fp8(uneven(shape, FP32) / 16, scale_layout=scale_layout, dtype=fp8)
+def _linear(name, device, shape, dtype, outputs=48, scale_layout="row", weight_layout="row"):
+    x = format_oracles.quantize_fp8(uneven(shape, FP32) / 16, scale_layout=scale_layout)
     weight = format_oracles.quantize_fp8(
-        uneven((outputs, shape[-1]), FP32) / 256, block="128x128", scale_layout=weight_layout, dtype=weight
+        uneven((outputs, shape[-1]), FP32) / 256, block="128x128", scale_layout=weight_layout
     )
     return tuple(moved(t, device) for t in (*x, *weight)), {} if dtype == BF16 else {"dtype": dtype}
 
@@ -224,7 +224,7 @@ _OPTIONS = {
     "fp8_linear": {
         "bf16": {},
         "fp16-misaligned": _ROWS["fp16-misaligned"],
-        "ragged-column": dict(shape=(5, 130), dtype=FP32, outputs=131, scale_layout="column", fp8=E5M2),
+        "ragged-column": dict(shape=(5, 130), dtype=FP32, outputs=131, scale_layout="column"),
     },
 }
 

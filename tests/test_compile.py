@@ -199,3 +199,15 @@ def test_cold_first_call_under_reduce_overhead():
         results = [t.cpu() for t in compiled(*args)]
         assert_same_bits(results, function(*args))
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+def test_dynamo_stays_out_of_an_op_whose_caller_it_skips(device):
+    def skipped(x):
+        for _ in range(2):
+            x = torch.ops.blockops.rms_norm(x)
+            torch._dynamo.graph_break()
+        return x
+
+    graphs = []
+    torch.compile(skipped, backend=lambda graph, inputs: graphs.append(graph) or graph)(torch.ones(2, 128).to(device))
+    assert not [node for graph in graphs for node in graph.graph.nodes if "rsqrt" in str(node.target)]

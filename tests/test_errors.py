@@ -159,7 +159,8 @@ CASES = [
     *case(LINEAR, "x-dtype", TypeError, {"x": cast(FP16)}),
     *case(LINEAR, "x-scalar", ValueError, {"x": zeros()}),
     *case(LINEAR, "weight-dtype", TypeError, {"weight": cast(FP16)}),
-    *case(LINEAR, "both-e5m2", TypeError, {"weight": cast(E5M2)}, fp8=E5M2),
+    *case(LINEAR, "e5m2-weight", TypeError, {"weight": cast(E5M2)}),
+    *case(LINEAR, "e5m2-x", TypeError, {"x": cast(E5M2)}),
     *case(LINEAR, "weight-width", ValueError, {"weight": zeros(48, 112)}),
     *case(LINEAR, "weight-rank", ValueError, {"weight": zeros(1, 48, WIDTH)}),
     *case(LINEAR, "x-scales-packed", TypeError, {"x_scales": cast(torch.int32)}),
@@ -243,3 +244,19 @@ def test_none_for_a_required_tensor(name, place, device):
     args, kwargs = make_inputs(name, device)
     with pytest.raises(TypeError, match=f"blockops.{name}: .* is None, but must be a tensor"):
         getattr(torch.ops.blockops, name)(*args[:place], None, *args[place + 1 :], **kwargs)
+
+
+def test_inplace_rope_refuses_k_within_q(device):
+    q, _, positions = make_inputs("apply_rope_inplace", device)[0]
+    with pytest.raises(ValueError, match="k is in the memory of q"):
+        torch.ops.blockops.apply_rope_inplace(q, q[:, :2], positions)
+
+
+def test_an_inference_tensor_is_refused_before_anything_changes(device):
+    q, k, positions = make_inputs("apply_rope_inplace", device)[0]
+    with torch.inference_mode():
+        k = k.clone()
+    before = q.clone()
+    with pytest.raises(ValueError, match="k is an inference tensor"):
+        torch.ops.blockops.apply_rope_inplace(q, k, positions)
+    assert torch.equal(q, before)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from samples import make_inputs
-from tensors import BF16, E4M3, E5M2, FP16, FP32, dense, randn
+from tensors import BF16, FP16, FP32, dense, randn
 from verify import assert_same_bits, run, verify
 
 import torch_blockops
@@ -28,9 +28,8 @@ def test_any_m_k_and_n(shape, outputs, scale_layout, device):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
-@pytest.mark.parametrize("fp8, weight", [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2)])
-def test_dtypes(fp8, weight, dtype, device):
-    verify("fp8_linear", *make_inputs("fp8_linear", device, (5, 640), dtype, outputs=256, fp8=fp8, weight=weight))
+def test_dtypes(dtype, device):
+    verify("fp8_linear", *make_inputs("fp8_linear", device, (5, 640), dtype, outputs=256))
 
 
 @pytest.mark.parametrize("shape, outputs", [((0, 256), 16), ((3, 256), 0), ((3, 0), 16), ((2, 0, 0), 0)])

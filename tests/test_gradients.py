@@ -248,3 +248,9 @@ def test_backward_notices_that_a_saved_tensor_was_overwritten(name, device):
     run(name, args, kwargs)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_forward_mode_is_refused_and_never_zero(device):
+    x = torch.randn(2, 8, device=device)
+    with pytest.raises(NotImplementedError, match="swiglu has no forward-mode"):
+        torch.func.jvp(torch.ops.blockops.swiglu, (x, x), (x, x))

@@ -38,6 +38,13 @@ def test_a_row_too_wide_for_registers_builds(name):
     assert_builds(kernels_of(name, *make_inputs(name, "cpu", (2, 131072))))
 
 
+@pytest.mark.parametrize("name", ["dequantize_nvfp4", "dequantize_fp8", "swiglu_mxfp8", "quantize_fp8_dual"])
+def test_a_row_with_64_bit_columns_builds(name):
+    args, kwargs = make_inputs(name, "cpu", (1, 128))
+    wide = [t.new_empty(1, t.shape[1] * (2**20 + 1)) if t.ndim == 2 else t for t in args]
+    assert_builds(kernels_of(name, wide, kwargs))
+
+
 @pytest.mark.parametrize("capability", [80, 89, 100, 120])
 @pytest.mark.parametrize("name", [name for name in KERNEL_OPS if name in CORE_OPS])
 def test_builds_for_other_architectures(name, capability):

@@ -175,3 +175,13 @@ def test_swizzled_tiles_past_the_grid_limits(name):
     if name == "quantize_nvfp4":
         decoded = torch_blockops.dequantize_nvfp4(data, scales, args[-1], **kwargs)
         assert_same_bits(decoded[-385:], verify("dequantize_nvfp4", (*expected, args[-1]), kwargs))
+
+
+def test_swizzled_scales_of_one_very_wide_row():
+    # Their offsets are eight times the column, so they pass 2^31 long before it does.
+    x, scale = normal(2**28 + 64), torch.tensor(0.003, device="cuda")
+    data, by_row = torch_blockops.quantize_nvfp4(x, scale)
+    swizzled = torch_blockops.quantize_nvfp4(x, scale, scale_layout="swizzled")[1]
+    assert torch.equal(swizzled.view(torch.uint8).view(-1, 512)[:, :4].flatten(), by_row.view(torch.uint8))
+    decoded = torch_blockops.dequantize_nvfp4(data, swizzled, scale, scale_layout="swizzled")
+    assert torch.equal(decoded, torch_blockops.dequantize_nvfp4(data, by_row, scale))

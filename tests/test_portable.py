@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from samples import OPS, SAMPLES
+from samples import KERNEL_OPS, SAMPLES
 from verify import assert_same_bits, run
 
 import torch_blockops
@@ -40,7 +40,7 @@ def as_on_ampere(monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != "fp8_linear"])
+@pytest.mark.parametrize("name", KERNEL_OPS)
 def test_every_op_keeps_its_bits(name, as_on_ampere):
     def results():
         return run(name, *SAMPLES[name][0].make("cuda"))

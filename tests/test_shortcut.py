@@ -2,7 +2,10 @@
 
 import pytest
 import torch
-from samples import SMALL_SAMPLES, make_inputs, sample_id
+from samples import KERNEL_OPS, SMALL_SAMPLES, make_inputs, sample_id
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from verify import assert_same_bits
@@ -20,7 +23,9 @@ def warm():
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("sample", [s for s in SMALL_SAMPLES if s.id in ("bf16", "fp16-misaligned")], ids=sample_id)
+@pytest.mark.parametrize(
+    "sample", [s for s in SMALL_SAMPLES if s.op in KERNEL_OPS and s.id in ("bf16", "fp16-misaligned")], ids=sample_id
+)
 def test_a_repeated_function_call_skips_the_op_and_keeps_its_bits(sample, mode, monkeypatch):
     def results():
         args, kwargs = sample.make("cuda")
@@ -47,6 +52,27 @@ def test_modes_still_see_the_op(warm, base):
         outputs = [torch_blockops.rms_norm(*warm[:2]) for _ in range(2)]
     assert seen.count(torch.ops.blockops.rms_norm.default) == 2
     assert_same_bits(outputs, [warm[2]] * 2)
+
+
+def test_tracers_still_see_the_op(warm):
+    x, weight, y = warm
+    graph = make_fx(lambda x, weight: torch_blockops.rms_norm(x, weight))(x, weight)
+    assert_same_bits([graph(-x, weight)], [-y])
+
+
+def test_a_fake_mode_still_launches_nothing(warm):
+    x, weight, _ = warm
+    torch_blockops.fused_add_rms_norm_inplace(x, x.clone(), weight)
+    residual = x.clone()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        torch_blockops.fused_add_rms_norm_inplace(x, residual, weight)
+    assert_same_bits([residual], [x])
+
+
+def test_a_tangent_is_still_refused(warm):
+    x, weight, _ = warm
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="rms_norm has no forward-mode"):
+        torch_blockops.rms_norm(forward_ad.make_dual(x, x.clone()), weight)
 
 
 def test_the_profiler_still_sees_the_op(warm):

@@ -64,3 +64,8 @@ def test_bits_do_not_depend_on_an_elements_place(device):
     whole = torch_blockops.swiglu(gate, up)
     assert_same_bits(torch_blockops.swiglu(gate.roll(5, -1), up.roll(5, -1)), whole.roll(5, -1))
     assert_same_bits(torch_blockops.swiglu(gate[-3:], up[-3:]), whole[-3:])
+
+
+def test_scalars(device):
+    gate, up = torch.tensor(1.0, device=device), torch.tensor(2.0, device=device)
+    assert torch.ops.blockops.swiglu(gate, up).tolist() == pytest.approx(1.4621172, rel=1e-6)

@@ -50,7 +50,7 @@ def repeat(start: Any, stop: Any, step: Any, body: cutlass.Constexpr) -> None:
 def select(condition: Any, a: Any, b: Any) -> Any:
     if isinstance(condition, bool):
         return a if condition else b
-    return type(a)(cutlass.select_(condition, a, b))
+    return type(a)(cutlass.select_(condition, a, type(a)(b)))
 
 
 def pick(index: Any, values: Sequence[Any]) -> Any:

@@ -60,6 +60,10 @@ class Encoder(Stage):
         """Whether the scales of neighbouring rows lie side by side."""
         return False
 
+    def gains_from_registers(self) -> bool:
+        """Behind a norm, as measured."""
+        return self.chunk is not None
+
     def pad(self, lane: Lane, *arguments: Any) -> None:
         pass
 

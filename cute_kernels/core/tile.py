@@ -31,8 +31,6 @@ class Tile:
     threads: int
     steps: int
     rows: int
-    # Whether what all rows share is loaded where it is used, not at the start.
-    late_loads: bool = False
 
     @property
     def span(self) -> int:
@@ -70,7 +68,7 @@ class Lane:
         # Offsets of swizzled scales reach eight times the column.
         return replace(self, span=Int32(span) if self.tile.width < 2**27 else Int64(span))
 
-    def each_span(self, body: Callable[["Lane"], object]) -> None:
+    def each_span(self, body: Callable[["Lane"], None]) -> None:
         repeat(Int32(0), self.tile.spans, 1, lambda span: body(self.at_span(span)))
 
     @property

@@ -59,23 +59,27 @@ class Encode(BlockEncoder):
 
 @dataclass(frozen=True)
 class Decode(BlockDecoder):
-    """The scales are `[matrices, rows, columns]` with any strides. With a row of them `by_row`, there is one matrix."""
+    """Scales that lie as the data's rows do come as `rows`. Others are `[matrices, rows, columns]` with any strides,
+    and have a row for each row of data (`column`) or for each 128 (`square`).
+    """
 
     dtype: torch.dtype
     packed: bool
-    by_row: bool
+    arrangement: str
     block = BLOCK
     # The rows of data in a matrix, and the three strides.
     scalar_types = (Int64,) * 4
 
     def roles(self) -> tuple[Role, ...]:
-        return Role.INPUT_ROWS, Role.ADDRESS
+        return Role.INPUT_ROWS, Role.INPUT_ROWS if self.arrangement == "rows" else Role.ADDRESS
 
     def scales_of_row(
         self, lane: Lane, scales: Rows, height: Int64, by_matrix: Int64, by_row: Int64, by_column: Int64
     ) -> cute.Tensor:
         row, columns = lane.readable_row, ceil_div(lane.tile.width, BLOCK)
-        if self.by_row:
+        if self.arrangement == "rows":
+            offset, by_column = scales.row_layout(row), 1
+        elif self.arrangement == "column":
             offset = row * by_row
         else:
             matrix = Int64(Uint64(row) // Uint64(height))

@@ -35,6 +35,9 @@ class Encode(BlockEncoder):
     scale_rule: str
     block = 32
 
+    def gains_from_registers(self) -> bool:
+        return self.packing == 1
+
     def encode(
         self, chunks: Sequence[cute.Tensor], largest: Sequence[Float32], architecture: Architecture
     ) -> list[Encoded]:

@@ -63,39 +63,44 @@ class RmsNorm(Producer):
         sums = cute.make_rmem_tensor(tile.chunk // vector, Float32)
         sums.fill(0.0)
 
-        def accumulate(part: Lane) -> list[cute.Tensor]:
+        def load(part: Lane) -> list[cute.Tensor]:
             fragments = part.load(x)
             if residual is not None and h is not None:
                 fragments = [_add(a, b) for a, b in zip(fragments, part.load(residual), strict=True)]
                 part.store(h, fragments)
+            return fragments
+
+        def accumulate(fragments: Sequence[cute.Tensor]) -> None:
             for fragment in fragments:
                 for index, value in enumerate(widen(fragment)):
                     sums[index // vector] = ptx.fma(value, value, sums[index // vector])
-            return fragments
 
         def reciprocal_rms() -> Float32:
             total = across_threads(operator.add, pairwise(operator.add, elements(sums)), tile.threads, tile.rows)
             return ptx.rsqrt(ptx.fma(total, 1 / tile.width, eps))
 
-        def normalize(part: Lane, fragments: list[cute.Tensor], weights: Any, rstd: Float32) -> None:
-            results = []
-            for step, fragment in enumerate(fragments):
-                values = [value * rstd for value in widen(fragment)]
-                if weights is not None:
-                    factors = [w + weight_offset if self.has_offset else w for w in widen(weights[step])]
-                    values = [value * factor for value, factor in zip(values, factors, strict=True)]
-                results.append(narrow(values, dtype))
-            emit(part, results)
+        def weighted(fragments: Sequence[cute.Tensor], weights: Sequence[cute.Tensor] | None) -> list[list[Float32]]:
+            if weights is None:
+                return [widen(fragment) for fragment in fragments]
+            factors = [[w + weight_offset if self.has_offset else w for w in widen(step)] for step in weights]
+            return [list(map(operator.mul, widen(step), own)) for step, own in zip(fragments, factors, strict=True)]
+
+        def finish(part: Lane, products: Sequence[Sequence[Float32]], rstd: Float32) -> None:
+            emit(part, [narrow([value * rstd for value in step], dtype) for step in products])
 
         if tile.spans == 1:
-            early = None if tile.late_loads else weight and lane.load(weight)
-            fragments, rstd = accumulate(lane), reciprocal_rms()
-            normalize(lane, fragments, early or (weight and lane.load(weight)), rstd)
+            # Loads cannot pass the store of h, so with a residual the weights must come first.
+            weights = None if h is None else weight and lane.load(weight)
+            fragments = load(lane)
+            weights = weights or (weight and lane.load(weight))
+            accumulate(fragments)
+            # Weighting first frees the weights' registers, and fills the wait for the sum.
+            finish(lane, weighted(fragments, weights), reciprocal_rms())
         else:
             # Too wide for registers. Each thread reads back only what it wrote itself, mostly from L2.
-            lane.each_span(accumulate)
+            lane.each_span(lambda part: accumulate(load(part)))
             rstd = reciprocal_rms()
-            lane.each_span(lambda part: normalize(part, part.load(row), weight and part.load(weight), rstd))
+            lane.each_span(lambda part: finish(part, weighted(part.load(row), weight and part.load(weight)), rstd))
 
 
 def _add(x: cute.Tensor, residual: cute.Tensor) -> cute.Tensor:

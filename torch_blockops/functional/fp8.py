@@ -84,8 +84,8 @@ def fp8_linear(
     """Return `x @ weight.T` for quantized tensors, by cuBLAS's blockwise FP8 product on Hopper. It has no gradient.
 
     Args:
-        x, x_scales: FP8 `[..., K]` with fp32 scales for blocks of 1x128. `"column"` scales spare a copy.
-        weight, weight_scales: FP8 `[N, K]` with fp32 scales for blocks of 128x128. Only one side may be E5M2.
+        x, x_scales: E4M3 `[..., K]` with fp32 scales for blocks of 1x128. `"column"` scales spare a copy.
+        weight, weight_scales: E4M3 `[N, K]` with fp32 scales for blocks of 128x128.
         dtype: bf16 (the default), fp16 or fp32.
     """
     return call("fp8_linear", x, x_scales, weight, weight_scales, dtype=dtype)

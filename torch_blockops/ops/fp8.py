@@ -14,7 +14,7 @@ from torch_blockops.ops.registry import Call, define
 from torch_blockops.reference import fp8 as reference
 from torch_blockops.reference.fp8 import Scheme
 
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP32_MAX = torch.finfo(torch.float32).max
 
 
@@ -54,7 +54,7 @@ class Fp8(Encoder):
         if not 0 <= amax_eps <= _FP32_MAX:
             raise checks.bad_value(op, eps_name, amax_eps, "at least 0 and finite in fp32")
         self.eps, self.data_dtype = amax_eps, dtype or torch.float8_e4m3fn
-        checks.dtype(op, "the result", self.data_dtype, FP8_DTYPES)
+        checks.dtype(op, "the result", self.data_dtype, _FP8_DTYPES)
 
     def allocate(self, rows: Producer) -> tuple[Tensor, ...]:
         return self.allocate_for(rows.lead, rows.shape)
@@ -112,7 +112,7 @@ class _Decoded(Decoder):
         scale_format: str = "fp32",
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(op, data, FP8_DTYPES, 1, dtype)
+        super().__init__(op, data, _FP8_DTYPES, 1, dtype)
         self.scales, self.scheme = scales, _checked_scheme(op, "data", data, block, scale_layout, scale_format)
         needed = self.scheme.scales_shape(data.shape)
         check_scales(op, scales, self.scheme.scale_dtype, needed, data, **self.scheme._asdict())
@@ -121,13 +121,18 @@ class _Decoded(Decoder):
         return (reference.dequantize(self.lead, self.scales, self.scheme, self.dtype),)
 
     def kernel(self, *side_outputs: Tensor) -> KernelStage:
-        by_row, shape = self.scheme.scales_by_row, self.scales.shape
-        height = math.prod(shape[:-1]) if by_row else shape[-2]
-        matrices = self.scales.reshape(1 if by_row else math.prod(shape[:-2]), height, shape[-1])
-        # Unless that took a copy, pass the tensor that came, so that the launch can be replayed.
-        scales = self.scales if matrices.data_ptr() == self.scales.data_ptr() else matrices
-        stage = "decode_fp8", self.lead.dtype, self.scheme.scale_format == "ue8m0", by_row
-        return stage, (self.lead, scales), (1 if by_row else self.shape[-2], *matrices.stride())
+        scales = self.scales
+        if not self.scheme.scales_by_row:
+            matrices = scales.reshape(math.prod(scales.shape[:-2]), *scales.shape[-2:])
+            arrangement, scalars = "square", (self.shape[-2], *matrices.stride())
+            # Unless that took a copy, pass the tensor that came, so that the launch can be replayed.
+            scales = scales if matrices.data_ptr() == scales.data_ptr() else matrices
+        elif self.scheme.scale_layout == "column":
+            arrangement, scalars = "column", (0, 0, *scales.stride())
+        else:
+            arrangement, scalars = "rows", (0, 0, 0, 0)
+        stage = "decode_fp8", self.lead.dtype, self.scheme.scale_format == "ue8m0", arrangement
+        return stage, (self.lead, scales), scalars
 
 
 _LAYOUT = 'str block="1x128", str scale_layout="row", str scale_format="fp32"'

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_blockops.ops import checks
-from torch_blockops.ops.fp8 import FP8_DTYPES
 from torch_blockops.ops.registry import Call, define
 from torch_blockops.reference import fp8 as reference
 from torch_blockops.reference.blocks import ceil_div
@@ -52,8 +51,9 @@ class _Fp8Linear(Call):
         *,
         dtype: torch.dtype | None = None,
     ) -> None:
-        checks.dtype(op, "x", x.dtype, FP8_DTYPES)
-        checks.dtype(op, "weight", weight.dtype, FP8_DTYPES[:1] if x.dtype is torch.float8_e5m2 else FP8_DTYPES)
+        # PyTorch's blockwise product refuses E5M2.
+        checks.dtype(op, "x", x.dtype, (torch.float8_e4m3fn,))
+        checks.dtype(op, "weight", weight.dtype, (torch.float8_e4m3fn,))
         checks.has_rows(op, "x", x)
         if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
             raise checks.bad_shape(op, "weight", weight, f"[N, {x.shape[-1]}], the last dimension of x")
