@@ -94,9 +94,7 @@ def _quantize_nvfp4_mse() -> Case:
     return replace(_quantize(form, scale_rule="mse"), squared_error=squared_error)
 
 
-def _quantize_fp8_transposed(dual: bool) -> Case:
-    form = _FP8_COLUMN
-
+def _quantize_fp8_transposed(form: FP8, dual: bool) -> Case:
     def matrices(x: Tensor) -> Tensors:
         return (x, x.t()) if dual else (x.t(),)
 
@@ -108,7 +106,8 @@ def _quantize_fp8_transposed(dual: bool) -> Case:
             checks.check_quantized(form, data, scales, matrix)
 
     op = ours("quantize_fp8_dual" if dual else "quantize_fp8_transposed", lambda op, x: op(x, **form.options))
-    return Case(make.whole_tiles, formula, [op], [*peers.fp8_transposed(dual), *pytorch(formula)], check=check)
+    libraries = peers.fp8_transposed(dual) if form.column else []
+    return Case(make.whole_tiles, formula, [op], [*libraries, *pytorch(formula)], check=check)
 
 
 def _dequantize(form: Format, producer: Producer = _PLAIN) -> Case:
@@ -162,6 +161,7 @@ CASES = [
     _dequantize(NVFP4()),
     _variant("swizzled", _dequantize(NVFP4(swizzled=True)), only_at=None),
     _quantize(NVFP4(), _NORM),
+    _variant("swizzled", _quantize(NVFP4(swizzled=True), _NORM)),
     _quantize(NVFP4(), _ADD_NORM),
     _variant("swizzled", _quantize(NVFP4(swizzled=True), _ADD_NORM), only_at=None),
     _quantize(NVFP4(), _SWIGLU),
@@ -180,8 +180,14 @@ CASES = [
     _variant("ue8m0-column", _quantize(FP8(column=True, ue8m0=True))),
     _variant("128x128", _quantize(_FP8_TILES, _TILES), only_at=None),
     _variant("128x128-column", _quantize(FP8(block_rows=128, column=True), _TILES)),
-    _quantize_fp8_transposed(dual=False),
-    _quantize_fp8_transposed(dual=True),
+    *(
+        case
+        for dual in (False, True)
+        for case in (
+            _variant("column", _quantize_fp8_transposed(_FP8_COLUMN, dual), only_at=None),
+            _variant("row", _quantize_fp8_transposed(FP8(), dual)),
+        )
+    ),
     _dequantize(FP8()),
     _variant("128x128", _dequantize(_FP8_TILES, _TILES)),
     _quantize(_FP8_COLUMN, _NORM),
