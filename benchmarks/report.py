@@ -13,7 +13,7 @@ that rotate through several times the L2 cache. "Copy" moves the same number of 
 is its time over ours. "Speedup" is the best peer's time over ours. A peer marked "in place" overwrites its inputs, and
 counts against both forms of our op. The other widths of `rms_norm` keep the number of elements.
 
-Scales are in the row layout unless a case says otherwise; the fused, transposed and dual FP8 ops write column scales.
+Scales are in the row layout unless a case says otherwise; the fused FP8 ops write column scales.
 Block-scaled cases have blocks of 32 unless they name a size. The 128x128, transposed and dual cases round their rows up
 to a multiple of 128. `quantize_nvfp4:mse` meets the peers' plain NVFP4. `fp8_linear` multiplies by a 4096 x 4096 weight
 in cuBLAS, and has no target."""

@@ -99,7 +99,7 @@ class FP8Linear(nn.Module):
 
 
 class FP8Block(nn.Module):
-    """The same block for inference, with FP8 GEMMs. cuBLAS reads column scales, so nothing is copied in between."""
+    """The same block for inference, with FP8 GEMMs. cuBLAS reads the fused ops' column scales as they lie."""
 
     def __init__(self, block: Block) -> None:
         super().__init__()

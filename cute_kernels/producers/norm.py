@@ -97,7 +97,7 @@ class RmsNorm(Producer):
             # Weighting first frees the weights' registers, and fills the wait for the sum.
             finish(lane, weighted(fragments, weights), reciprocal_rms())
         else:
-            # Too wide for registers. Each thread reads back only what it wrote itself, mostly from L2.
+            # Too wide for registers. The sum's barrier makes it safe to read back the h that a neighbour stored.
             lane.each_span(lambda part: accumulate(load(part)))
             rstd = reciprocal_rms()
             lane.each_span(lambda part: finish(part, weighted(part.load(row), weight and part.load(weight)), rstd))

@@ -84,7 +84,7 @@ def fp8_linear(
     """Return `x @ weight.T` for quantized tensors, by cuBLAS's blockwise FP8 product on Hopper. It has no gradient.
 
     Args:
-        x, x_scales: E4M3 `[..., K]` with fp32 scales for blocks of 1x128. `"column"` scales spare a copy.
+        x, x_scales: E4M3 `[..., K]` with fp32 scales for blocks of 1x128. cuBLAS reads `"column"` scales.
         weight, weight_scales: E4M3 `[N, K]` with fp32 scales for blocks of 128x128.
         dtype: bf16 (the default), fp16 or fp32.
     """

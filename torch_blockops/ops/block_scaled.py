@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_blockops import backend
 from torch_blockops.ops import checks
-from torch_blockops.ops.decoder import check_scales, result_dtype
+from torch_blockops.ops.decoder import check_scales
 from torch_blockops.ops.registry import Call, define
 from torch_blockops.reference import block_scaled as reference
 from torch_blockops.reference.blocks import ceil_div
@@ -58,7 +58,7 @@ class _Dequantize(Call):
             raise checks.bad_shape(op, "data", data, f"[{data_length}] for shape {list(shape)}, encoding {encoding!r}")
         check_scales(op, scales, torch.float32, (scale_count,), data, block_size=block_size)
         self.data, self.scales, self.shape, self.options = data, scales, shape, (block_size, encoding)
-        self.device, self.dtype = data.device, result_dtype(op, dtype)
+        self.device, self.dtype = data.device, checks.dtype_argument(op, dtype, checks.FLOAT_DTYPES)
 
     def allocate(self) -> Tensor:
         return self.data.new_empty(self.shape, dtype=self.dtype)

@@ -16,10 +16,17 @@ def bad_shape(op: str, name: str, tensor: Tensor, needed: str) -> ValueError:
     return bad_value(op, f"the shape of {name}", list(tensor.shape), needed)
 
 
-def dtype(op: str, name: str, came: torch.dtype, allowed: Collection[torch.dtype]) -> None:
+def dtype(op: str, name: str, came: torch.dtype, allowed: Collection[torch.dtype], because: str = "") -> None:
     if came not in allowed:
         needed = " or ".join(map(str, dict.fromkeys(allowed)))
-        raise TypeError(f"blockops.{op}: {name} has dtype {came}, but must have {needed}")
+        raise TypeError(f"blockops.{op}: {name} has dtype {came}, but must have {needed}{because}")
+
+
+def dtype_argument(op: str, came: torch.dtype | None, allowed: Sequence[torch.dtype]) -> torch.dtype:
+    """Return the dtype asked for, which by default is the first allowed."""
+    if came is not None and came not in allowed:
+        raise TypeError(f"blockops.{op}: dtype is {came}, but must be {' or '.join(map(str, allowed))}")
+    return came or allowed[0]
 
 
 def floating(op: str, name: str, tensor: Tensor) -> None:

@@ -7,19 +7,14 @@ from torch_blockops.ops import checks
 from torch_blockops.ops.pipeline import Producer
 
 
-def result_dtype(op: str, dtype: torch.dtype | None) -> torch.dtype:
-    checks.dtype(op, "the result", dtype or torch.bfloat16, checks.FLOAT_DTYPES)
-    return dtype or torch.bfloat16
-
-
 def check_scales(
     op: str, scales: Tensor, dtype: torch.dtype, shape: Sequence[int], data: Tensor, **options: object
 ) -> None:
-    """`options` are the arguments that the needed shape follows from."""
-    checks.dtype(op, "scales", scales.dtype, (dtype,))
+    """`options` are the arguments that the needed dtype and shape follow from."""
+    given = ", ".join(f"{name} {value!r}" for name, value in options.items())
+    checks.dtype(op, "scales", scales.dtype, (dtype,), f" for {given}")
     if scales.shape != tuple(shape):
-        given = "".join(f", {name} {value!r}" for name, value in options.items())
-        raise checks.bad_shape(op, "scales", scales, f"{list(shape)} for data {list(data.shape)}{given}")
+        raise checks.bad_shape(op, "scales", scales, f"{list(shape)} for data {list(data.shape)}, {given}")
     checks.same_device(op, "scales", scales, "data", data)
 
 
@@ -38,7 +33,7 @@ class Decoder(Producer):
             width = "K/2" if packing == 2 else "K"
             raise checks.bad_shape(op, "data", data, f"[..., {width}] with {width} a multiple of {block // packing}")
         self.lead, self.shape = data, (*data.shape[:-1], packing * data.shape[-1])
-        self.dtype = result_dtype(op, dtype)
+        self.dtype = checks.dtype_argument(op, dtype, checks.FLOAT_DTYPES)
 
     def allocate_rows(self) -> Tensor:
         return self.lead.new_empty(self.shape, dtype=self.dtype)

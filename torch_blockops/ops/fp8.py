@@ -53,8 +53,7 @@ class Fp8(Encoder):
         self.scheme = _checked_scheme(op, rows.lead_name, rows.lead, block, scale_layout, scale_format)
         if not 0 <= amax_eps <= _FP32_MAX:
             raise checks.bad_value(op, eps_name, amax_eps, "at least 0 and finite in fp32")
-        self.eps, self.data_dtype = amax_eps, dtype or torch.float8_e4m3fn
-        checks.dtype(op, "the result", self.data_dtype, _FP8_DTYPES)
+        self.eps, self.data_dtype = amax_eps, checks.dtype_argument(op, dtype, _FP8_DTYPES)
 
     def allocate(self, rows: Producer) -> tuple[Tensor, ...]:
         return self.allocate_for(rows.lead, rows.shape)

@@ -69,8 +69,8 @@ class _Fp8Linear(Call):
                 raise checks.bad_shape(op, name, scales, f"{checks.listed(allowed)}, for blocks of {block}")
         for name, tensor in (("x_scales", x_scales), ("weight", weight), ("weight_scales", weight_scales)):
             checks.same_device(op, name, tensor, "x", x)
-        self.device, self.dtype = x.device, dtype or torch.bfloat16
-        checks.dtype(op, "the result", self.dtype, (torch.bfloat16, torch.float16, torch.float32))
+        self.device = x.device
+        self.dtype = checks.dtype_argument(op, dtype, (torch.bfloat16, torch.float16, torch.float32))
         self.tensors, self.shape = (x, x_scales, weight, weight_scales), (*x.shape[:-1], outputs)
 
     def allocate(self) -> Tensor:
