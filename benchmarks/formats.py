@@ -107,9 +107,10 @@ class FP8(Format):
         blocks = self._blocks(x)
         scales = blocks.abs().amax((1, 3)).clamp(min=1e-12) / 448
         if self.ue8m0:
-            e = (scales.view(torch.int32) + 0x7FFFFF) >> 23
-            multipliers = _power_of_two(254 - e)
-            scales = e[:, ::4] | (e[:, 1::4] << 8) | (e[:, 2::4] << 16) | (e[:, 3::4] << 24)
+            exponents = scales.log2().ceil()
+            multipliers = torch.exp2(-exponents)
+            shifts = 8 * torch.arange(4, dtype=torch.int32, device=x.device)
+            scales = ((exponents.int() + 127).unflatten(1, (-1, 4)) << shifts).sum(-1, dtype=torch.int32)
         else:
             multipliers = 1 / scales
         data = (blocks * multipliers[:, None, :, None]).to(torch.float8_e4m3fn).reshape(x.shape).contiguous()

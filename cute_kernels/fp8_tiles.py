@@ -63,6 +63,7 @@ class TileKernel:
     width: int
     # Bytes in one store to the transpose, which its rows' length decides. None without a transpose.
     transposed_access: int | None
+    # Whether it prefetches its own tile, and how many bands of 128 rows ahead it prefetches, if any.
     prefetches: bool
     bands_ahead: int
 

@@ -11,7 +11,7 @@ from cute_kernels.runtime.device import Architecture
 FEW_VALUES = 2**21
 # A GPU starts under two blocks a nanosecond, so blocks that take fewer values than this cannot fill its memory bus.
 _BLOCK_VALUES = 2048
-# Prefetching this far ahead gains 2%, and four times as far loses 8%.
+# Prefetching this far ahead gains 2%, and five times as far loses 8%.
 _LOOK_AHEAD_BYTES = 3 * 2**19
 _MOST_VALUES_IN_REGISTERS = 16384
 _HOPPER_SHARED_BYTES = 210 * 1024
