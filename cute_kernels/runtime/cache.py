@@ -25,6 +25,8 @@ from cute_kernels.runtime.device import Architecture
 
 _SYMBOL = "launch"
 _DIGEST_BYTES = hashlib.sha256().digest_size
+# From 4.9 the DSL prints a warning unless told how `%` treats negative numbers, which no kernel gives it.
+_REMAINDER_OPTION = "" if cutlass.__version__.startswith("4.8.") else " --divmod-semantics=legacy"
 # The DSL's compile options are process-wide.
 _LOCK = threading.Lock()
 
@@ -65,7 +67,7 @@ def _compile(program: Program, target: Path) -> None:
         program,
         cute.runtime.make_fake_stream(),
         tuple(number_type(0) for number_type in program.argument_types()),
-        options=f"--enable-tvm-ffi --gpu-arch {program.architecture.name}",
+        options=f"--enable-tvm-ffi --gpu-arch {program.architecture.name}{_REMAINDER_OPTION}",
     )
     compiled.export_to_c(str(target), _SYMBOL)
 
