@@ -16,6 +16,7 @@ from torch_blockops.functional.fp8 import (
     rms_norm_fp8,
     swiglu_fp8,
 )
+from torch_blockops.functional.lp import l2_normalize_faithful, lp_normalize
 from torch_blockops.functional.mx import (
     dequantize_mxfp4,
     dequantize_mxfp8,
@@ -38,7 +39,14 @@ from torch_blockops.functional.nvfp4 import (
     rms_norm_nvfp4,
     swiglu_nvfp4,
 )
-from torch_blockops.functional.rope import apply_rope, apply_rope_inplace, apply_rope_table, apply_rope_table_inplace
+from torch_blockops.functional.pool import global_avg_pool, global_lp_pool, global_max_pool
+from torch_blockops.functional.rope import (
+    apply_rope,
+    apply_rope_inplace,
+    apply_rope_table,
+    apply_rope_table_inplace,
+    qk_norm_rope,
+)
 
 __version__ = "0.1.0"
 
@@ -59,8 +67,14 @@ __all__ = [
     "fused_add_rms_norm_mxfp4",
     "fused_add_rms_norm_mxfp8",
     "fused_add_rms_norm_nvfp4",
+    "global_avg_pool",
+    "global_lp_pool",
+    "global_max_pool",
+    "l2_normalize_faithful",
+    "lp_normalize",
     "norm_global_scale",
     "nvfp4_global_scale",
+    "qk_norm_rope",
     "quantize_block_scaled",
     "quantize_fp8",
     "quantize_fp8_dual",

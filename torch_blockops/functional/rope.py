@@ -71,3 +71,24 @@ def apply_rope_table_inplace(
 ) -> None:
     """Like `apply_rope_table`, but store the results in `q` and `k`, which must not overlap. It has no gradient."""
     call("apply_rope_table_inplace", q, k, cos, sin, positions, interleaved=interleaved)
+
+
+def qk_norm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    interleaved: bool,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm` of each head and then `apply_rope_table`, as in Qwen3 and Gemma 3, with the bits of those two ops.
+
+    The weights are `[D]`.
+    """
+    arguments = q, k, q_weight, k_weight, cos, sin, positions, eps
+    return call("qk_norm_rope", *arguments, interleaved=interleaved, weight_offset=weight_offset)

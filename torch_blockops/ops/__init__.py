@@ -1,3 +1,16 @@
 """Importing this package registers `torch.ops.blockops.*`."""
 
-from torch_blockops.ops import activation, block_scaled, fp8, fp8_linear, mx, norm, nvfp4, quantizers, rope  # noqa: F401
+from torch_blockops.ops import (  # noqa: F401
+    activation,
+    block_scaled,
+    fp8,
+    fp8_linear,
+    lp,
+    mx,
+    norm,
+    nvfp4,
+    pool,
+    qk_norm_rope,
+    quantizers,
+    rope,
+)

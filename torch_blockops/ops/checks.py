@@ -1,5 +1,6 @@
 """Argument checks. Each message names the op, the argument, what came and what is needed."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
@@ -71,6 +72,23 @@ def same_shape_and_device(op: str, name: str, tensor: Tensor, lead_name: str, le
     if tensor.shape != lead.shape:
         raise bad_shape(op, name, tensor, f"{list(lead.shape)}, that of {lead_name}")
     same_device(op, name, tensor, lead_name, lead)
+
+
+def alike(op: str, name: str, tensor: Tensor, lead_name: str, lead: Tensor) -> None:
+    dtype(op, name, tensor.dtype, (lead.dtype,))
+    same_shape_and_device(op, name, tensor, lead_name, lead)
+
+
+def weight(op: str, name: str, tensor: Tensor, lead_name: str, lead: Tensor) -> None:
+    floating(op, name, tensor)
+    if tensor.shape != (lead.shape[-1],):
+        raise bad_shape(op, name, tensor, f"[{lead.shape[-1]}], the last dimension of {lead_name}")
+    same_device(op, name, tensor, lead_name, lead)
+
+
+def eps(op: str, came: float) -> None:
+    if not 0 <= came < math.inf:
+        raise bad_value(op, "eps", came, "finite and at least 0")
 
 
 def writable(op: str, name: str, tensor: Tensor) -> None:

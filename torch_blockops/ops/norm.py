@@ -1,14 +1,14 @@
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from torch_blockops import backend
 from torch_blockops.ops import checks
 from torch_blockops.ops.pipeline import KernelStage, Pipeline, Producer
-from torch_blockops.ops.registry import Backward, Gradients, Outputs, define
+from torch_blockops.ops.registry import Backward, Call, Gradients, Outputs, define
 from torch_blockops.reference import norm as reference
 
 
@@ -24,12 +24,8 @@ class RmsNorm(Producer):
         self._set_lead(op, x)
         checks.has_rows(op, "x", x)
         if weight is not None:
-            checks.floating(op, "weight", weight)
-            if weight.shape != (self.shape[-1],):
-                raise checks.bad_shape(op, "weight", weight, f"[{self.shape[-1]}], the last dimension of x")
-            checks.same_device(op, "weight", weight, "x", x)
-        if not 0 <= eps < math.inf:
-            raise checks.bad_value(op, "eps", eps, "finite and at least 0")
+            checks.weight(op, "weight", weight, "x", x)
+        checks.eps(op, eps)
         self.weight, self.eps, self.weight_offset = weight, eps, weight_offset
 
     def reference(self) -> tuple[Tensor, ...]:
@@ -98,10 +94,55 @@ class _AddRmsNormInPlace(Pipeline):
         return super().launch((outputs, self.producer.residual))
 
 
+class _RmsNormBackward(Call):
+    def __init__(
+        self,
+        op: str,
+        grad_y: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        grad_h: Tensor | None,
+        eps: float,
+        weight_offset: float,
+        weight_needs_grad: bool,
+    ) -> None:
+        RmsNorm(op, x, weight, eps)
+        narrower = (torch.bfloat16, torch.float16) if x.dtype is torch.float32 else ()
+        checks.dtype(op, "grad_y", grad_y.dtype, (x.dtype, *narrower))
+        checks.same_shape_and_device(op, "grad_y", grad_y, "x", x)
+        if grad_h is not None:
+            checks.alike(op, "grad_h", grad_h, "x", x)
+        self.x, self.device, self.dtype = x, x.device, x.dtype
+        self.arguments = grad_y, x, weight, grad_h, eps, weight_offset
+        self.learned = weight if weight_needs_grad else None
+
+    def allocate(self) -> tuple[Tensor, Tensor]:
+        grad_weight = self.x.new_empty(0) if self.learned is None else self.learned.new_empty(self.learned.shape)
+        return torch.empty_like(self.x, memory_format=torch.contiguous_format), grad_weight
+
+    def reference(self) -> Outputs:
+        outputs = self.allocate()
+        grads = reference.rms_norm_backward(*self.arguments, self.learned is not None)
+        return tuple(out if grad is None else out.copy_(grad) for out, grad in zip(outputs, grads, strict=True))
+
+    def launch(self, outputs: tuple[Tensor, Tensor]) -> Any:
+        grad_weight = None if self.learned is None else outputs[1]
+        return backend.kernels.norm_backward.launch(*self.arguments, outputs[0], grad_weight)
+
+
+def norm_gradients(
+    grad_y: Tensor, x: Tensor, weight: Tensor | None, grad_h: Tensor | None, eps: float, offset: float, learns: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Those of `x` and, if it `learns`, of the weight."""
+    formula = reference.rms_norm_backward if torch.is_grad_enabled() else torch.ops.blockops._rms_norm_backward.default
+    grad_x, grad_weight = formula(grad_y, x, weight, grad_h, eps, offset, learns)
+    return grad_x.to(x.dtype), grad_weight if learns else None
+
+
 def _norm_gradients(
     eps: float, weight_offset: float, needs_grad: Sequence[bool], x: Tensor, weight: Tensor | None, grad_y: Tensor
 ) -> Gradients:
-    return reference.rms_norm_backward(grad_y, x, weight, eps, weight_offset, any(needs_grad[1:]))
+    return norm_gradients(grad_y, x, weight, None, eps, weight_offset, any(needs_grad[1:]))
 
 
 def _add_norm_gradients(
@@ -115,8 +156,7 @@ def _add_norm_gradients(
 ) -> Gradients:
     if grad_y is None:
         return grad_h, grad_h
-    grad, grad_weight = reference.rms_norm_backward(grad_y, h, weight, eps, weight_offset, any(needs_grad[2:]))
-    grad = (grad if grad_h is None else grad + grad_h).to(h.dtype)
+    grad, grad_weight = norm_gradients(grad_y, h, weight, grad_h, eps, weight_offset, any(needs_grad[2:]))
     return grad, grad, grad_weight
 
 
@@ -127,3 +167,9 @@ define(
     lambda *args, **kwargs: Pipeline(AddRmsNorm(*args, **kwargs)),
 )
 define(f"fused_add_rms_norm_inplace(Tensor x, Tensor(a!) residual, {_ARGUMENTS}) -> Tensor", _AddRmsNormInPlace)
+define(
+    "_rms_norm_backward(Tensor grad_y, Tensor x, Tensor? weight, Tensor? grad_h, float eps, float weight_offset, "
+    "bool weight_needs_grad) -> (Tensor, Tensor)",
+    _RmsNormBackward,
+    differentiable=False,
+)

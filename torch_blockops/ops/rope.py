@@ -11,6 +11,8 @@ from torch_blockops.ops import checks
 from torch_blockops.ops.registry import Backward, Call, Gradients, Outputs, define
 from torch_blockops.reference import rope as reference
 
+_OPS = torch.ops.blockops
+
 
 class _Rope(Call):
     """What the two sources of angles share."""
@@ -18,6 +20,7 @@ class _Rope(Call):
     def __init__(self, op: str, q: Tensor, k: Tensor, positions: Tensor | None, interleaved: bool) -> None:
         self.op, self.q, self.k, self.positions, self.interleaved = op, q, k, positions, interleaved
         self.device, self.dtype, self.in_place = q.device, q.dtype, op.endswith("_inplace")
+        self.turns_back = op.endswith("_backward")
         checks.floating(op, "q", q)
         checks.dtype(op, "k", k.dtype, (self.dtype,))
         shape, k_shape = q.shape, k.shape
@@ -52,18 +55,22 @@ class _Rope(Call):
 
     def reference(self) -> Outputs:
         self._refuse_overlap()
-        cos, sin, lost = self._reference_angles()
-        q, k = (reference.rotate(heads, cos, sin, self.interleaved, lost) for heads in (self.q, self.k))
+        q, k = self.rotated(self.q, self.k)
         if not self.in_place:
             return q, k
         self.q.copy_(q)
         self.k.copy_(k)
         return None
 
+    def rotated(self, *heads: Tensor) -> tuple[Tensor, ...]:
+        cos, sin, lost = self._reference_angles()
+        sin = -sin if self.turns_back else sin
+        return tuple(reference.rotate(each, cos, sin, self.interleaved, lost) for each in heads)
+
     def launch(self, outputs: Any) -> Any:
         self._refuse_overlap()
         return backend.kernels.rope.launch(
-            (self.q, self.k), outputs, self.positions, self.interleaved, self._kernel_angles()
+            (self.q, self.k), outputs, self.positions, self.interleaved, self.turns_back, self._kernel_angles()
         )
 
     def _refuse_overlap(self) -> None:
@@ -134,7 +141,7 @@ class _ComputedRope(_Rope):
         return Backward(formula, (*self._inputs_to_save(self.inv_freq), self.positions, self.inv_freq))
 
 
-class _TableRope(_Rope):
+class TableRope(_Rope):
     def __init__(
         self,
         op: str,
@@ -177,7 +184,7 @@ class _TableRope(_Rope):
 
     def backward(self, outputs: Any) -> Backward:
         saved = (*self._inputs_to_save(self.cos, self.sin), self.cos, self.sin, self.positions)
-        return Backward(functools.partial(_table_gradients, self.interleaved), saved)
+        return Backward(functools.partial(table_gradients, self.interleaved), saved)
 
 
 def _both(grad_q: Any, grad_k: Any, q: Any, k: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -189,7 +196,7 @@ def _both(grad_q: Any, grad_k: Any, q: Any, k: Any) -> tuple[list[Tensor], list[
     return [grad_q, grad_k], [q, k]
 
 
-def _where_used(grads: Sequence[Tensor], *grad_outputs: Tensor | None) -> list[Tensor | None]:
+def where_used(grads: Sequence[Tensor | None], *grad_outputs: Tensor | None) -> list[Tensor | None]:
     return [None if used is None else grad for grad, used in zip(grads, grad_outputs, strict=True)]
 
 
@@ -207,18 +214,18 @@ def _computed_gradients(
     grad_k: Tensor | None,
 ) -> Gradients:
     grads, inputs = _both(grad_q, grad_k, q, k)
-    turned_back = torch.ops.blockops.apply_rope.default(
-        *grads, -positions, base, inv_freq, interleaved=interleaved, rotary_dim=rotary_dim, scale=scale
-    )
+    # The forward op can be differentiated again, at the cost of a launch to negate its angles.
+    turn, signed = (_OPS.apply_rope, -positions) if torch.is_grad_enabled() else (_OPS._apply_rope_backward, positions)
+    turned_back = turn(*grads, signed, base, inv_freq, interleaved=interleaved, rotary_dim=rotary_dim, scale=scale)
     grad_inv_freq = None
     if inv_freq is not None and needs_grad[4]:
         by_token = reference.cos_sin_backward(grads, inputs, inv_freq.shape[0], interleaved)
         positions = reference.positions_by_token(positions, grads[0])
         grad_inv_freq = reference.inv_freq_backward(*by_token, positions, inv_freq, scale)
-    return *_where_used(turned_back, grad_q, grad_k), None, None, grad_inv_freq
+    return *where_used(turned_back, grad_q, grad_k), None, None, grad_inv_freq
 
 
-def _table_gradients(
+def table_gradients(
     interleaved: bool,
     needs_grad: Sequence[bool],
     q: Tensor | None,
@@ -230,13 +237,14 @@ def _table_gradients(
     grad_k: Tensor | None,
 ) -> Gradients:
     grads, inputs = _both(grad_q, grad_k, q, k)
-    turned_back = torch.ops.blockops.apply_rope_table.default(*grads, cos, -sin, positions, interleaved=interleaved)
+    turn, signed = (_OPS.apply_rope_table, -sin) if torch.is_grad_enabled() else (_OPS._apply_rope_table_backward, sin)
+    turned_back = turn(*grads, cos, signed, positions, interleaved=interleaved)
     grad_tables = []
     if any(needs_grad[2:]):
         rows = None if positions is None else reference.positions_by_token(positions, grads[0])
         by_token = reference.cos_sin_backward(grads, inputs, cos.shape[-1], interleaved)
         grad_tables = [reference.table_backward(grad, cos, rows) for grad in by_token]
-    return *_where_used(turned_back, grad_q, grad_k), *grad_tables
+    return *where_used(turned_back, grad_q, grad_k), *grad_tables
 
 
 for _name, _call, _arguments in (
@@ -246,7 +254,8 @@ for _name, _call, _arguments in (
         "Tensor positions, float base=10000.0, Tensor? inv_freq=None, *, "
         "bool interleaved=True, int? rotary_dim=None, float scale=1.0",
     ),
-    ("apply_rope_table", _TableRope, "Tensor cos, Tensor sin, Tensor? positions=None, *, bool interleaved"),
+    ("apply_rope_table", TableRope, "Tensor cos, Tensor sin, Tensor? positions=None, *, bool interleaved"),
 ):
     define(f"{_name}(Tensor q, Tensor k, {_arguments}) -> (Tensor, Tensor)", _call)
     define(f"{_name}_inplace(Tensor(a!) q, Tensor(b!) k, {_arguments}) -> ()", _call)
+    define(f"_{_name}_backward(Tensor q, Tensor k, {_arguments}) -> (Tensor, Tensor)", _call, differentiable=False)

@@ -17,7 +17,13 @@ def rms_norm(h: Tensor, weight: Tensor | None, eps: float, weight_offset: float,
 
 
 def rms_norm_backward(
-    grad_y: Tensor, h: Tensor, weight: Tensor | None, eps: float, weight_offset: float, weight_needs_grad: bool
+    grad_y: Tensor,
+    h: Tensor,
+    weight: Tensor | None,
+    grad_h: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    weight_needs_grad: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the gradients of `h` and `weight`, not yet rounded to their dtypes."""
     wide = gradient_dtype(h)
@@ -29,4 +35,5 @@ def rms_norm_backward(
         if weight_needs_grad:
             grad_weight = (grad * normalized).sum_to_size(weight.shape)
         grad = grad * (weight.to(wide) + weight_offset)
-    return (grad - normalized * (grad * normalized).mean(-1, keepdim=True)) * rstd, grad_weight
+    grad = (grad - normalized * (grad * normalized).mean(-1, keepdim=True)) * rstd
+    return grad if grad_h is None else grad + grad_h, grad_weight
