@@ -71,7 +71,8 @@ class Block(nn.Module):
         self.down = projection(config.hidden, config.mlp)
 
     def forward(self, x: Tensor, residual: Tensor, angles: Angles) -> Stream:
-        activations, residual = self.mlp_activations(x, residual, angles)
+        learning = torch.is_grad_enabled() and self.gate_up.requires_grad
+        activations, residual = (self.training_activations if learning else self.mlp_activations)(x, residual, angles)
         return F.linear(activations, self.down), residual
 
     def mlp_activations(self, x: Tensor, residual: Tensor, angles: Angles) -> Stream:
@@ -84,6 +85,56 @@ class Block(nn.Module):
         q, k, v = split_heads(qkv, self.config)
         q, k = ops.apply_rope_table(q, k, angles.cos, angles.sin, interleaved=False)
         return causal_attention(q, k, v)
+
+    def training_activations(self, x: Tensor, residual: Tensor, angles: Angles) -> Stream:
+        """`mlp_activations`, arranged so that autograd keeps and copies less."""
+        config, eps = self.config, self.config.eps
+        widths = [heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)]
+        x, residual = ops.fused_add_rms_norm(x, residual, self.attention_norm, eps)
+        q, k, v = (
+            part.unflatten(-1, (-1, config.head_dim)).transpose(1, 2)
+            for part in SplitProjection.apply(x, self.qkv, widths, residual, self.attention_norm, eps)
+        )
+        q, k = ops.apply_rope_table(q, k, angles.cos, angles.sin, interleaved=False)
+        x = F.linear(causal_attention(q, k, v), self.out)
+        x, residual = ops.fused_add_rms_norm(x, residual, self.mlp_norm, eps)
+        gate, up = SplitProjection.apply(x, self.gate_up, [config.mlp] * 2, residual, self.mlp_norm, eps)
+        return ops.swiglu(gate, up), residual
+
+
+class SplitProjection(torch.autograd.Function):
+    """`F.linear(y, weight).split(widths, -1)`, where `y` is the RMSNorm of `h`.
+
+    Autograd would concatenate the parts' gradients, hold all the parts for as long as it needs one, and save `y`.
+    Here each part has its own products, and `y` is made again from `h`, which the norm saves anyway.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, y: Tensor, weight: Tensor, widths: list[int], h: Tensor, norm_weight: Tensor, eps: float
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(weight, h, norm_weight)
+        ctx.widths, ctx.eps = widths, eps
+        return tuple(F.linear(y, part) for part in weight.split(widths))
+
+    @staticmethod
+    def backward(ctx: Any, *grad_parts: Tensor) -> tuple[Tensor | None, ...]:
+        weight, h, norm_weight = ctx.saved_tensors
+        grads = [grad.flatten(0, -2) for grad in grad_parts]
+        # The casts do nothing, except after a forward pass under autocast.
+        weight = weight.to(grads[0].dtype)
+        y = ops.rms_norm(h, norm_weight, ctx.eps).flatten(0, -2).to(weight.dtype)
+        if torch.compiler.is_compiling():  # Inductor turns a cat into `out=`, but `out=` into a copy.
+            grad_weight = torch.cat([grad.T @ y for grad in grads])
+        else:
+            grad_weight = torch.empty_like(weight)
+            for grad, rows in zip(grads, grad_weight.split(ctx.widths), strict=True):
+                torch.mm(grad.T, y, out=rows)
+        parts = weight.split(ctx.widths)
+        grad_y = grads[0] @ parts[0]
+        for grad, part in zip(grads[1:], parts[1:], strict=True):
+            grad_y.addmm_(grad, part)
+        return grad_y.view(h.shape), grad_weight, None, None, None, None
 
 
 class FP8Linear(nn.Module):

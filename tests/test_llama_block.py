@@ -1,12 +1,15 @@
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 from expecttest import assert_expected_inline
 from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torch_blockops
 from examples import llama_block as llama
@@ -122,18 +125,65 @@ def test_reduce_overhead(mode):
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_gradients_agree_with_twin(compiled, device):
-    block = llama.Block(llama.SMALL, device, torch.float32)
-    x, residual, angles = inputs_of(19, device, torch.float32)
-    leaves = [x.requires_grad_(), residual.requires_grad_(), *block.parameters()]
-    upstream = [torch.randn_like(x), torch.randn_like(x)]
-    ours = torch.compile(block, backend="aot_eager", fullgraph=True) if compiled else block
+def training_step(block, inputs):
+    """Returns a function from a module to its gradients for these inputs."""
+    leaves = [inputs[0].requires_grad_(), inputs[1].requires_grad_(), *block.parameters()]
+    upstream = [torch.randn_like(inputs[0]) for _ in range(2)]
+    return lambda module: torch.autograd.grad(module(*inputs), leaves, upstream)
 
-    got = torch.autograd.grad(ours(x, residual, angles), leaves, upstream)
-    expected = torch.autograd.grad(llama.Twin(block)(x, residual, angles), leaves, upstream)
-    for gradient, reference in zip(got, expected, strict=True):
-        assert (gradient - reference).norm() <= 1e-4 * reference.norm()
+
+def assert_near(gradients, references, tolerance):
+    for gradient, reference in zip(gradients, references, strict=True):
+        assert (gradient - reference).norm() <= tolerance * reference.norm()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, llama.TOLERANCES["bf16"])])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_gradients_agree_with_twin(compiled, dtype, tolerance, device):
+    block = llama.Block(llama.SMALL, device, dtype)
+    step = training_step(block, inputs_of(19, device, dtype))
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    ours = torch.compile(block, backend=backend, fullgraph=True) if compiled else block
+    assert_near(step(ours), step(llama.Twin(block)), tolerance)
+
+
+def test_gradients_under_autocast(device):
+    block = llama.Block(llama.SMALL, device, torch.float32)
+    step = training_step(block, inputs_of(19, device, torch.float32))
+    assert_near(step(torch.autocast(device, torch.bfloat16)(block)), step(llama.Twin(block)), llama.TOLERANCES["bf16"])
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes that ops' outputs held at once. A reference's temporaries, which no kernel has, stay unseen."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak, self.ops = weakref.WeakSet(), 0, set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        outputs = op(*args, **(kwargs or {}))
+        self.live |= self.storages(outputs) - self.storages((args, kwargs))
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live))
+        self.ops.add(op.overloadpacket)
+        return outputs
+
+    @staticmethod
+    def storages(tree):
+        return {leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
+
+
+def test_training_copies_nothing_and_needs_a_fifth_less_memory_than_the_twin(monkeypatch):
+    # On the CPU, PyTorch's norm saves fp32 intermediates. Ours saves its input alone, as PyTorch's does on CUDA.
+    monkeypatch.setattr(llama.F, "rms_norm", lambda x, shape, weight, eps: torch_blockops.rms_norm(x, weight, eps))
+    block = llama.Block(llama.SMALL, "cpu")
+    # As many tokens as hidden values: LLaMA-3-8B's proportions at 4096 tokens.
+    step = training_step(block, llama.random_inputs(llama.SMALL, 1, llama.SMALL.hidden, "cpu"))
+    with Allocations() as ours:
+        step(block)
+    with Allocations() as twin:
+        step(llama.Twin(block))
+    assert ours.peak <= 0.8 * twin.peak
+    assert not ours.ops & {torch.ops.aten.cat, torch.ops.aten.clone, torch.ops.aten.copy_, torch.ops.aten.zeros}
 
 
 def test_script_passes():
