@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from benchmarks.formats import Format
@@ -26,6 +27,11 @@ def check_floats(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
         error = _row_errors(got, want).max().item()
         if not error <= _FLOAT_TOLERANCE:
             raise WrongOutputError(f"a row of output {index} has a relative error of {error:.3g}")
+
+
+def check_bits(got: Tensor, want: Tensor) -> None:
+    if not torch.equal(got.view(torch.uint8), want.view(torch.uint8)):
+        raise WrongOutputError("the output does not have the formula's bits")
 
 
 def check_quantized(form: Format, data: Tensor, scales: Tensor, unquantized: Tensor, *global_scale: Tensor) -> None:

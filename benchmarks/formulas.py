@@ -1,10 +1,13 @@
 """The ops in plain PyTorch, sharing no code with the package. They check outputs, and Inductor compiles them."""
 
+from functools import reduce
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 EPS = 1e-5
+NORMALIZE_EPS = 1e-12
 ROPE_BASE = 500000.0
 
 
@@ -46,6 +49,20 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> t
         return torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
 
     return rotate(q), rotate(k)
+
+
+def l2_chain(x: Tensor) -> Tensor:
+    """ReduceSumSquare, Sqrt and Div, each rounded to x's dtype."""
+    return x / x.float().square().sum(-1, keepdim=True).to(x.dtype).sqrt()
+
+
+def l2_chain_in_order(x: Tensor) -> Tensor:
+    """The chain with its 256 accumulators. The square of a bf16 is exact in fp32, so a plain add rounds as an FMA."""
+    squares = F.pad(x.float().square(), (0, -x.shape[-1] % 256))
+    sums = reduce(torch.add, squares.split(256, -1))
+    while sums.shape[-1] > 1:
+        sums = torch.add(*sums.chunk(2, -1))
+    return x / sums.to(x.dtype).sqrt()
 
 
 def nvfp4_global_scale(x: Tensor) -> Tensor:

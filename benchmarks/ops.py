@@ -15,7 +15,7 @@ from benchmarks.cases import CASES
 from benchmarks.cases.case import Case, PeerChoice, Tensors
 from benchmarks.checks import as_tuple
 from benchmarks.contender import Contender, describe
-from benchmarks.results import OURS, OpTiming
+from benchmarks.results import OURS, OpTiming, Setting
 from benchmarks.timing import Function
 from benchmarks.workers import Job, Steps, Trying
 
@@ -24,33 +24,33 @@ _COPIES: dict[str, Function] = {"clone": torch.clone, "elementwise copy": torch.
 
 @dataclass
 class OpsJob(Job):
-    sizes: dict[str, list[int]]
-    """Token counts, by case."""
+    settings: dict[str, list[Setting]]
+    """By case."""
     peers: PeerChoice
     banned: dict[Trying, str] = field(default_factory=dict)
     """Contenders that took an earlier worker down, and how."""
 
     def __post_init__(self) -> None:
-        self.name = ", ".join(self.sizes)
+        self.name = ", ".join(self.settings)
         self._functions: dict[Trying, Function] = {}
-        self._failures: dict[tuple[Trying, int], str] = {}
+        self._failures: dict[tuple[Trying, Setting], str] = {}
 
     def prepare(self) -> Steps:
-        entries = [(CASES[name], contender) for name in self.sizes for contender in self._contenders(CASES[name])]
+        entries = [(CASES[name], contender) for name in self.settings for contender in self._contenders(CASES[name])]
         # Ours compile before quack patches the DSL. FlashInfer is last, since it waits for its C++ builds.
         entries.sort(key=lambda entry: (entry[1] not in entry[0].ours, entry[1].name.startswith("FlashInfer")))
         for case, contender in entries:
             who = Trying(case.name, contender.name)
             yield who
-            for tokens in self.sizes[case.name]:
+            for setting in self.settings[case.name]:
                 if who in self.banned:
-                    self._failures[who, tokens] = self.banned[who]
+                    self._failures[who, setting] = self.banned[who]
                     continue
-                with self._noting_failure(case, contender, tokens):
+                with self._noting_failure(case, contender, setting):
                     if who not in self._functions:
                         self._functions[who] = contender.load()
                     if contender.name != "eager":  # It compiles nothing, and takes the most memory.
-                        arguments = contender.arguments(case.inputs(tokens))
+                        arguments = contender.arguments(case.inputs(setting))
                         torch.cuda.empty_cache()
                         self._functions[who](*arguments)
                         del arguments
@@ -61,18 +61,18 @@ class OpsJob(Job):
         torch.cuda.empty_cache()
 
     def measure(self) -> Steps:
-        for name, sizes in self.sizes.items():
-            for tokens in sizes:
-                yield from self._measure(CASES[name], tokens)
+        for name, settings in self.settings.items():
+            for setting in settings:
+                yield from self._measure(CASES[name], setting)
                 torch.cuda.empty_cache()
 
     def _contenders(self, case: Case) -> list[Contender]:
         return [*case.ours, *case.chosen_peers(self.peers)]
 
-    def _measure(self, case: Case, tokens: int) -> Steps:
+    def _measure(self, case: Case, setting: Setting) -> Steps:
         yield Trying()
         torch.manual_seed(0)
-        inputs = case.inputs(tokens)
+        inputs = case.inputs(setting)
         bytes_moved = sum(tensor.nbytes for tensor in (*inputs, *as_tuple(case.formula(*inputs))))
         sets = [_cloned(inputs) for _ in range(timing.set_count(bytes_moved))]
 
@@ -83,27 +83,28 @@ class OpsJob(Job):
         scratch, squared_errors, failures = {}, {}, {}
         for contender in self._contenders(case):
             who = Trying(case.name, contender.name)
-            if (who, tokens) not in self._failures:
+            if (who, setting) not in self._failures:
                 yield who
-                with self._noting_failure(case, contender, tokens):
+                with self._noting_failure(case, contender, setting):
                     function, arguments = self._functions[who], contender.arguments(inputs)
-                    case.verify(_outputs_of_a_replay(function, arguments), inputs)
+                    case.verify(contender, _outputs_of_a_replay(function, arguments), inputs)
                     if contender in case.ours:
                         scratch[contender.name] = _scratch_bytes(function, _cloned(arguments))
                         if case.squared_error:
                             squared_errors[contender.name] = case.squared_error(function(*arguments), inputs)
                     turns[contender.name] = _by_turn(function, [contender.arguments(tensors) for tensors in sets])
-            if (who, tokens) in self._failures:
-                failures[contender.name] = self._failures[who, tokens]
+            if (who, setting) in self._failures:
+                failures[contender.name] = self._failures[who, setting]
 
         yield Trying()
         times = timing.gpu_microseconds(turns, [(turn,) for turn in range(len(sets))]) if turns else {}
         peer_failures = {peer.name: failures[peer.name] for peer in case.peers if peer.name in failures}
         for form in case.ours:
             yield OpTiming(
+                case.group,
                 form.name,
                 case.variant,
-                tokens,
+                setting,
                 ours=times.get(form.name),
                 copies={name: times[name] for name in copies},
                 peers={peer.name: times[peer.name] for peer in case.peers if peer.name in times},
@@ -116,13 +117,13 @@ class OpsJob(Job):
             )
 
     @contextlib.contextmanager
-    def _noting_failure(self, case: Case, contender: Contender, tokens: int) -> Iterator[None]:
+    def _noting_failure(self, case: Case, contender: Contender, setting: Setting) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if contender in case.ours:
                 traceback.print_exc()
-            self._failures[Trying(case.name, contender.name), tokens] = describe(error)
+            self._failures[Trying(case.name, contender.name), setting] = describe(error)
         # After a fault on the GPU, or a broken capture, this raises: nothing in this process can be trusted.
         torch.randn(1, device="cuda").item()
 

@@ -3,20 +3,24 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from benchmarks.results import OpTiming, Results
+from benchmarks.results import OpTiming, Results, Setting, by_group, settings_of, title
 from benchmarks.targets import Verdict, judge
 
 _SUMMARY_CHARACTERS = 8900
+_SUMMARY_FAILURES, _FAILURE_CHARACTERS = 10, 300
 _METHOD = """\
 bf16 at LLaMA-3-8B's sizes. Times are GPU microseconds a call: medians of CUDA-graph replays over inputs and outputs
 that rotate through several times the L2 cache. "Copy" moves the same number of bytes, read plus written, and "of copy"
 is its time over ours. "Speedup" is the best peer's time over ours. A peer marked "in place" overwrites its inputs, and
-counts against both forms of our op. The other widths of `rms_norm` keep the number of elements.
+counts against both forms of our op. A case that names a width keeps the number of elements.
 
 Scales are in the row layout unless a case says otherwise; the fused FP8 ops write column scales.
 Block-scaled cases have blocks of 32 unless they name a size. The 128x128, transposed and dual cases round their rows up
 to a multiple of 128. `quantize_nvfp4:mse` meets the peers' plain NVFP4. `fp8_linear` multiplies by a 4096 x 4096 weight
-in cuBLAS, and has no target."""
+in cuBLAS, and has no target.
+
+The vision cases name their shape, and `lp_normalize` runs along their channels. p is 2 unless a case says otherwise.
+`l2_normalize_faithful` must have the right bits, and its peers need not."""
 
 
 def markdown(results: Results) -> str:
@@ -26,48 +30,44 @@ def markdown(results: Results) -> str:
         ["Target", "Bound", "Worst", "Outcome", "Missed by"],
         ([v.target, _bound(v), _number(v.worst, ".3f"), _outcome(v), _misses(v)] for v in judge(results)),
     )
-    for tokens in _sizes(results):
-        lines += ["", f"## {tokens} tokens", ""]
-        lines += _table(
-            ["Op", "Ours", "Copy", "Of copy", "Speedup", "Peers, fastest first", "Scratch bytes"],
-            (_markdown_row(timing) for timing in results.ops if timing.tokens == tokens),
-        )
-    for title, items in (("By the wall clock", _wall_lines(results)), ("Not timed", _failure_lines(results))):
+    for group, timings in by_group(results.ops).items():
+        for setting in settings_of(timings):
+            lines += ["", f"## {group.capitalize()}, {title(setting)}", ""]
+            lines += _table(
+                ["Op", "Ours", "Copy", "Of copy", "Speedup", "Peers, fastest first", "Scratch bytes"],
+                (_markdown_row(timing) for timing in timings if timing.setting == setting),
+            )
+    for heading, items in (("By the wall clock", _wall_lines(results)), ("Not timed", _failure_lines(results))):
         if items:
-            lines += ["", f"## {title}", "", *(f"- {item}" for item in items)]
+            lines += ["", f"## {heading}", "", *(f"- {item}" for item in items)]
     return "\n".join(lines) + "\n"
 
 
 def summary(results: Results) -> str:
-    sizes = _sizes(results)
-    rows: dict[str, dict[int, OpTiming]] = defaultdict(dict)
-    for timing in results.ops:
-        rows[timing.label][timing.tokens] = timing
-    width = max(map(len, rows), default=0)
-
-    lines = [f"{results.card}, {results.seconds:.0f} s"]
-    if rows:
-        lines += ["Our microseconds, share of copy, speedup over the best peer, that peer (* in place)"]
-        lines += [" " * width + "".join(f" |{f'{tokens} tokens':^27}" for tokens in sizes).rstrip()]
-    for label, row in rows.items():
-        cells = (_summary_cell(row[tokens]) if tokens in row else "" for tokens in sizes)
-        lines.append(f"{label:{width}}" + "".join(f" |{cell:27}" for cell in cells).rstrip())
-    lines += _wall_lines(results)
-    verdicts = [
+    heading = f"{results.card}, {results.seconds:.0f} s"
+    failures = _failure_lines(results)
+    lines = _wall_lines(results) + [line[:_FAILURE_CHARACTERS] for line in failures[:_SUMMARY_FAILURES]]
+    if len(failures) > _SUMMARY_FAILURES:
+        lines.append(f"{len(failures) - _SUMMARY_FAILURES} more failures are in results.md")
+    lines += [
         f"{_outcome(v):13}{_number(v.worst, '.3f'):>6} {_bound(v):8} {v.target}" for v in judge(results) if v.values
     ]
-
-    failures = _failure_lines(results)
-    room = _SUMMARY_CHARACTERS - len("\n".join(lines + verdicts))
-    shown = failures[: max(room // 120 - 1, 0)]
-    lines += [line[: room // (len(shown) + 1) - 1] for line in shown]
-    if len(shown) < len(failures):
-        lines.append(f"{len(failures) - len(shown)} more failures are in the Markdown table")
-    return "\n".join(lines + verdicts)
+    tables = [line for group in by_group(results.ops).items() for line in _summary_table(*group)]
+    legend = ["Our microseconds, share of copy, speedup over the best peer, that peer (* in place)"] if tables else []
+    whole = "\n".join([heading, *legend, *tables, *lines])
+    return whole if len(whole) <= _SUMMARY_CHARACTERS else "\n".join([heading, "The times are in results.md", *lines])
 
 
-def _sizes(results: Results) -> list[int]:
-    return sorted({timing.tokens for timing in results.ops}, reverse=True)
+def _summary_table(group: str, timings: list[OpTiming]) -> list[str]:
+    settings = settings_of(timings)
+    rows: dict[str, dict[Setting, str]] = defaultdict(dict, {group: {each: f"{title(each):^27}" for each in settings}})
+    for timing in timings:
+        rows[timing.label][timing.setting] = _summary_cell(timing)
+    width = max(map(len, rows))
+    return [
+        f"{label:{width}}" + "".join(f" |{row.get(setting, ''):27}" for setting in settings).rstrip()
+        for label, row in rows.items()
+    ]
 
 
 def _number(value: float | None, form: str, unit: str = "") -> str:
@@ -134,7 +134,7 @@ def _failure_lines(results: Results) -> list[str]:
     places: dict[tuple[str, str], list[str]] = defaultdict(list)
     for timing in results.ops:
         for failure in timing.failures.items():
-            places[failure].append(f"{timing.label} at {timing.tokens}")
+            places[failure].append(f"{timing.label} at {timing.setting}")
     for wall in results.wall.values():
         for failure in wall.failures.items():
             places[failure].append(wall.name)

@@ -5,20 +5,29 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 SMALL, MEDIUM, LARGE = 16, 2048, 16384
+CONTIGUOUS, CHANNELS_LAST = "contiguous", "channels-last"
 OURS = "ours"
+
+Setting = int | str
+"""What varies within a case: the number of tokens, or the memory format of a fixed shape."""
 
 
 def label(op: str, variant: str) -> str:
     return f"{op}:{variant}" if variant else op
 
 
+def title(setting: Setting) -> str:
+    return f"{setting} tokens" if isinstance(setting, int) else setting
+
+
 @dataclass
 class OpTiming:
-    """One of our ops at one size, with everything that was timed in the same rounds."""
+    """One of our ops at one setting, with everything that was timed in the same rounds."""
 
+    group: str
     op: str
     variant: str
-    tokens: int
+    setting: Setting
     ours: float | None = None
     copies: dict[str, float] = field(default_factory=dict)
     peers: dict[str, float] = field(default_factory=dict)
@@ -47,6 +56,14 @@ class OpTiming:
     @property
     def speedup(self) -> float | None:
         return min(self.peers.values()) / self.ours if self.ours and self.peers else None
+
+
+def by_group(timings: list[OpTiming]) -> dict[str, list[OpTiming]]:
+    return {name: [t for t in timings if t.group == name] for name in dict.fromkeys(t.group for t in timings)}
+
+
+def settings_of(timings: list[OpTiming]) -> list[Setting]:
+    return sorted({timing.setting for timing in timings}, reverse=True)
 
 
 @dataclass

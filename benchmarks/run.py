@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from importlib import metadata
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from benchmarks.cases.case import Case, PeerChoice
 from benchmarks.host import FirstCallJob, HostJob
 from benchmarks.ops import BuildJob, OpsJob
 from benchmarks.peers import SLOW_BUILDS
-from benchmarks.results import OURS, OpTiming, Record, Results, label
+from benchmarks.results import OURS, OpTiming, Record, Results, Setting, label
 from benchmarks.workers import Crash, Job
 
 _MOST_OP_WORKERS = 14
@@ -32,7 +33,7 @@ _PACKAGES = (
 
 def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[int], peers: PeerChoice) -> Results:
     start = time.monotonic()
-    sizes = _select(only, skip, tokens)
+    settings = _select(only, skip, tokens)
     if not torch.cuda.is_available():
         raise SystemExit("The benchmark needs a CUDA GPU. Without one, --report redraws saved results.")
     results = Results(torch.cuda.get_device_name(), _versions())
@@ -40,7 +41,7 @@ def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[i
 
     def keep(record: Record) -> None:
         results.add(record)
-        results.ops.sort(key=lambda timing: (labels.index(timing.label), timing.tokens))
+        results.ops.sort(key=lambda timing: (labels.index(timing.label), timing.setting))
         results.seconds = time.monotonic() - start
         results.save(path)
 
@@ -52,7 +53,7 @@ def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[i
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as empty_cache:
         others = [HostJob(ours_only=peers == "none"), BlockJob(), FirstCallJob(Path(empty_cache))]
-        jobs: list[Job] = [*_builds(sizes, peers), *_share_out(sizes, peers)]
+        jobs: list[Job] = [*_builds(settings, peers), *_share_out(settings, peers)]
         jobs += [job for job in others if _matches(only, job.name) and not _matches(skip, job.name)]
         crashes = workers.run(jobs, keep, log)
 
@@ -61,9 +62,9 @@ def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[i
     for crash in final + workers.run([retry for retry in retries if retry], keep, log):
         if isinstance(crash.job, OpsJob):
             for name, missing in _unmeasured(crash.job, results).items():
-                for form in CASES[name].ours:
-                    for count in missing:
-                        keep(OpTiming(form.name, CASES[name].variant, count, failures={OURS: "its worker was lost"}))
+                case, failures = CASES[name], {OURS: "its worker was lost"}
+                for form, setting in product(case.ours, missing):
+                    keep(OpTiming(case.group, form.name, case.variant, setting, failures=failures))
         if not isinstance(crash.job, BuildJob):
             results.lost[crash.job.name] = crash.reason
     results.seconds = time.monotonic() - start
@@ -76,42 +77,41 @@ def _matches(patterns: Sequence[str], *names: str) -> bool:
 
 
 def _names(case: Case) -> list[str]:
-    return [name for form in case.ours for name in (form.name, label(form.name, case.variant))]
+    return [case.group, *(name for form in case.ours for name in (form.name, label(form.name, case.variant)))]
 
 
-def _select(only: Sequence[str], skip: Sequence[str], tokens: Sequence[int]) -> dict[str, list[int]]:
+def _select(only: Sequence[str], skip: Sequence[str], tokens: Sequence[int]) -> dict[str, list[Setting]]:
     known = [*(name for case in CASES.values() for name in _names(case)), *_OTHER_JOBS]
     for pattern in (*only, *skip):
         if not _matches([pattern], *known):
             raise SystemExit(f"{pattern} matches none of: {', '.join(dict.fromkeys(known))}")
     chosen = [case for case in CASES.values() if _matches(only, *_names(case)) and not _matches(skip, *_names(case))]
-    sizes = {case.name: [count for count in dict.fromkeys(tokens) if case.only_at in (None, count)] for case in chosen}
-    return {name: counts for name, counts in sizes.items() if counts}
+    return {case.name: settings for case in chosen if (settings := case.settings(tokens))}
 
 
-def _share_out(sizes: dict[str, list[int]], peers: PeerChoice) -> list[OpsJob]:
+def _share_out(settings: dict[str, list[Setting]], peers: PeerChoice) -> list[OpsJob]:
     def compiles(name: str) -> int:
         chosen = CASES[name].chosen_peers(peers)
         tuning = _COMPILES_PER_TUNING * sum(peer.tuned_kernels for peer in chosen)
-        return len(sizes[name]) * (1 + sum(peer.compiled for peer in chosen)) + tuning
+        return len(settings[name]) * (1 + sum(peer.compiled for peer in chosen)) + tuning
 
-    count = min(len(sizes), len(os.sched_getaffinity(0)), _MOST_OP_WORKERS)
+    count = min(len(settings), len(os.sched_getaffinity(0)), _MOST_OP_WORKERS)
     shares: list[list[str]] = [[] for _ in range(count)]
-    for name in sorted(sizes, key=compiles, reverse=True):
+    for name in sorted(settings, key=compiles, reverse=True):
         min(shares, key=lambda share: sum(map(compiles, share))).append(name)
-    return [OpsJob({name: sizes[name] for name in share}, peers) for share in shares]
+    return [OpsJob({name: settings[name] for name in share}, peers) for share in shares]
 
 
-def _builds(sizes: dict[str, list[int]], peers: PeerChoice) -> list[BuildJob]:
-    sources = [peer.source or "" for name in sizes for peer in CASES[name].chosen_peers(peers)]
+def _builds(settings: dict[str, list[Setting]], peers: PeerChoice) -> list[BuildJob]:
+    sources = [peer.source or "" for name in settings for peer in CASES[name].chosen_peers(peers)]
     needed = [build for prefix, build in SLOW_BUILDS.items() if any(source.startswith(prefix) for source in sources)]
     return [BuildJob(builder, arguments) for builder, *arguments in needed]
 
 
-def _unmeasured(job: OpsJob, results: Results) -> dict[str, list[int]]:
-    done = {(timing.label, timing.tokens) for timing in results.ops}
-    sizes = {name: [count for count in counts if (name, count) not in done] for name, counts in job.sizes.items()}
-    return {name: counts for name, counts in sizes.items() if counts}
+def _unmeasured(job: OpsJob, results: Results) -> dict[str, list[Setting]]:
+    done = {(timing.label, timing.setting) for timing in results.ops}
+    left = {name: [each for each in settings if (name, each) not in done] for name, settings in job.settings.items()}
+    return {name: settings for name, settings in left.items() if settings}
 
 
 def _without_culprit(crash: Crash, results: Results) -> OpsJob | None:

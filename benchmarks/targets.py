@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
-from benchmarks.results import LARGE, MEDIUM, OURS, SMALL, OpTiming, Results
+from benchmarks.results import CONTIGUOUS, LARGE, MEDIUM, OURS, SMALL, OpTiming, Results, title
 
 _ROPE = {"apply_rope", "apply_rope_inplace", "apply_rope_table", "apply_rope_table_inplace"}
 _STREAMING = {"rms_norm", "fused_add_rms_norm", "fused_add_rms_norm_inplace", "swiglu", "quantize_nvfp4"} | _ROPE
@@ -42,19 +43,19 @@ class Verdict:
 
 
 def judge(results: Results) -> list[Verdict]:
+    return [*_inference(results), *_embeddings_and_vision(results)]
+
+
+def _inference(results: Results) -> list[Verdict]:
     def at(tokens: int, ops: Iterable[str] | None = None) -> list[OpTiming]:
-        return [t for t in ordinary if t.tokens == tokens and (ops is None or t.op in ops)]
+        return [t for t in ordinary if t.setting == tokens and (ops is None or t.op in ops)]
 
-    def wall(name: str, numerator: str, denominator: str) -> dict[str, float | None]:
-        """A contender with several entries is taken at its best."""
-        times = results.wall[name].times if name in results.wall else {}
-        top, bottom = ([us for who, us in times.items() if who.startswith(side)] for side in (numerator, denominator))
-        return {f"{numerator} / {denominator}": min(top) / min(bottom)} if top and bottom else {}
-
-    widths = [t for t in results.ops if t.variant.startswith("width")]
-    searched = [t for t in results.ops if t.variant == "mse"]
+    wall = partial(_wall, results)
+    timings = [t for t in results.ops if t.group == "inference"]
+    widths = [t for t in timings if t.variant.startswith("width")]
+    searched = [t for t in timings if t.variant == "mse"]
     # fp8_linear's time is cuBLAS's.
-    ordinary = [t for t in results.ops if t not in widths + searched and t.op != "fp8_linear"]
+    ordinary = [t for t in timings if t not in widths + searched and t.op != "fp8_linear"]
     libraries = wall("host", OURS, "FlashInfer") | wall("host", OURS, "quack")
     scratch = _values(
         at(LARGE) + searched, lambda t: None if t.scratch_bytes is None else t.scratch_bytes / t.bytes_moved
@@ -97,8 +98,36 @@ def judge(results: Results) -> list[Verdict]:
     ]
 
 
+def _embeddings_and_vision(results: Results) -> list[Verdict]:
+    def rows(op: str) -> list[OpTiming]:
+        return [t for t in timings if t.op == op and t.setting == LARGE]
+
+    def maps(*shapes: str) -> list[OpTiming]:
+        return [t for t in timings if t.variant.removesuffix("-p1") in shapes]
+
+    timings = [t for t in results.ops if t.group in ("embeddings", "vision")]
+    tiny = maps("1024x2048x7x7")
+    average = [t for t in tiny if t.op == "global_avg_pool" and t.setting == CONTIGUOUS]
+    return [
+        Verdict("pools of 7x7 maps, of copy", 0.80, _of_copy(tiny)),
+        Verdict("contiguous average of 7x7 maps over the best peer", 2.5, _speedups(average)),
+        Verdict("pools of 56x56 and 2048x2048 maps, of copy", 0.85, _of_copy(maps("256x256x56x56", "8x3x2048x2048"))),
+        Verdict("lp_normalize of rows, of copy", 0.95, _of_copy(rows("lp_normalize"))),
+        Verdict("lp_normalize of channels, of copy", 0.70, _of_copy(maps("64x512x64x64"))),
+        Verdict("l2_normalize_faithful, of copy", 0.85, _of_copy(rows("l2_normalize_faithful"))),
+        Verdict("every Lp norm and pool over the best peer", 1 / 1.02, _speedups(timings)),
+    ]
+
+
+def _wall(results: Results, name: str, numerator: str, denominator: str) -> dict[str, float | None]:
+    """A contender with several entries is taken at its best."""
+    times = results.wall[name].times if name in results.wall else {}
+    top, bottom = ([us for who, us in times.items() if who.startswith(side)] for side in (numerator, denominator))
+    return {f"{numerator} / {denominator}": min(top) / min(bottom)} if top and bottom else {}
+
+
 def _values(timings: list[OpTiming], value: Callable[[OpTiming], float | None]) -> dict[str, float | None]:
-    return {t.label: value(t) for t in timings if t.ours is None or value(t) is not None}
+    return {f"{t.label}, {title(t.setting)}": value(t) for t in timings if t.ours is None or value(t) is not None}
 
 
 def _of_copy(timings: list[OpTiming]) -> dict[str, float | None]:

@@ -6,13 +6,44 @@ import pytest
 import torch
 
 from benchmarks import cases, checks, report, run
-from benchmarks.results import LARGE, MEDIUM, OURS, SMALL, FirstCall, OpTiming, Results, WallTiming
+from benchmarks.results import (
+    CHANNELS_LAST,
+    CONTIGUOUS,
+    LARGE,
+    MEDIUM,
+    OURS,
+    SMALL,
+    FirstCall,
+    OpTiming,
+    Results,
+    WallTiming,
+)
 from benchmarks.targets import judge
 
 
-def timing(op="rms_norm", variant="", tokens=LARGE, ours=100.0, copy=100.0, peer=100.0, **rest):
+def timing(op="rms_norm", variant="", tokens=LARGE, ours=100.0, copy=100.0, peer=100.0, group="inference", **rest):
     copies, peers = {"clone": 2 * copy, "elementwise copy": copy}, {"slow": 2 * peer, "fast": peer}
-    return OpTiming(op, variant, tokens, ours, copies, peers, bytes_moved=1000, **rest)
+    return OpTiming(group, op, variant, tokens, ours, copies, peers, bytes_moved=1000, **rest)
+
+
+def timing_of(name, setting=LARGE, **rest):
+    """Goes through the real case, so that a target cannot lose its case to a new name."""
+    case = cases.CASES[name]
+    assert setting in case.settings([SMALL, MEDIUM, LARGE])
+    return timing(case.ours[0].name, case.variant, setting, group=case.group, **rest)
+
+
+def around(name, setting=LARGE, **bound):
+    """Timings just above and just below a bound on the copy's or the peer's time."""
+    ((which, us),) = bound.items()
+    return [timing_of(name, setting, **{which: us + step}) for step in (0.1, -0.1)]
+
+
+@pytest.fixture
+def small_cpu_inputs(monkeypatch):
+    maps = cases.inputs.maps
+    monkeypatch.setattr(cases.inputs, "DEVICE", "cpu")
+    monkeypatch.setattr(cases.inputs, "maps", lambda shape, layout: maps([min(size, 7) for size in shape], layout))
 
 
 def results_of(*records):
@@ -47,6 +78,16 @@ def results_of(*records):
         ("decode", *(WallTiming("block decode", {"ours eager": 100, "twin eager": us}) for us in (141, 139))),
         ("first call", FirstCall(1.0, 1, []), FirstCall(1.0, 1, ["kernel.o"])),
         ("first call", FirstCall(1.0, 1, []), FirstCall(1.0, 0, [])),
+        ("pools of 7x7", *around("global_max_pool:1024x2048x7x7", CHANNELS_LAST, copy=80)),
+        ("pools of 7x7", *around("global_lp_pool:1024x2048x7x7-p1", CONTIGUOUS, copy=80)),
+        ("contiguous average", *around("global_avg_pool:1024x2048x7x7", CONTIGUOUS, peer=250)),
+        ("pools of 56x56", *around("global_lp_pool:256x256x56x56", CONTIGUOUS, copy=85)),
+        ("pools of 56x56", *around("global_avg_pool:8x3x2048x2048", CHANNELS_LAST, copy=85)),
+        ("lp_normalize of rows", *around("lp_normalize:width128", copy=95)),
+        ("lp_normalize of channels", *around("lp_normalize:64x512x64x64", CONTIGUOUS, copy=70)),
+        ("faithful", *around("l2_normalize_faithful:width4096", copy=85)),
+        ("every Lp norm", *around("global_max_pool:1x2048x7x7", CONTIGUOUS, peer=98)),
+        ("every Lp norm", *around("lp_normalize:width4096", SMALL, peer=98)),
     ],
 )
 def test_targets(target, just_met, just_missed):
@@ -68,8 +109,21 @@ def test_skip_takes_wildcards():
     assert list(run._select(["quantize_mx*"], ["*:swizzled"], [LARGE])) == ["quantize_mxfp4", "quantize_mxfp8"]
 
 
-def test_search_lowers_the_squared_error(monkeypatch):
-    monkeypatch.setattr(cases.inputs, "DEVICE", "cpu")
+def test_a_miss_is_not_hidden_by_another_layout():
+    name = "global_max_pool:1024x2048x7x7"
+    verdicts = judge(results_of(timing_of(name, CONTIGUOUS, copy=50), timing_of(name, CHANNELS_LAST)))
+    assert [miss for verdict in verdicts for miss in verdict.misses] == [f"{name}, contiguous"]
+
+
+def test_only_takes_groups_and_tokens_leave_fixed_shapes_alone():
+    chosen = run._select(["vision", "embeddings"], [], [MEDIUM])
+    assert {cases.CASES[name].group for name in chosen} == {"vision", "embeddings"}
+    assert chosen["lp_normalize:width128"] == [MEDIUM]
+    assert chosen["global_avg_pool:1x2048x7x7"] == [CONTIGUOUS, CHANNELS_LAST]
+    assert "lp_normalize:width4096-p1" not in chosen
+
+
+def test_search_lowers_the_squared_error(small_cpu_inputs):
     case = cases.CASES["quantize_nvfp4:mse"]
     inputs = case.inputs(16)
     assert case.squared_error(case.formula(*inputs), inputs) == 1
@@ -83,18 +137,18 @@ def test_only_our_failures_fail_the_run():
 
 def test_summary_stays_short_when_much_fails():
     records = [
-        timing(form.name, case.variant, tokens, failures={"peer": f"{case.name} {tokens} " * 30})
+        timing(form.name, case.variant, setting, group=case.group, failures={"peer": f"{case.name} {setting} " * 30})
         for case in cases.CASES.values()
         for form in case.ours
-        for tokens in (SMALL, MEDIUM, LARGE)
-        if case.only_at in (None, tokens)
+        for setting in case.settings([SMALL, MEDIUM, LARGE])
     ]
     assert len(report.summary(results_of(*records))) < 9000
 
 
 def test_report_redraws_saved_results(tmp_path):
     pytest.importorskip("matplotlib")
-    results = results_of(timing(ours=50.0), WallTiming("host", {OURS: 1.0}), FirstCall(1.0, 1, []))
+    pool = timing_of("global_avg_pool:1x2048x7x7", CHANNELS_LAST)
+    results = results_of(timing(ours=50.0), pool, WallTiming("host", {OURS: 1.0}), FirstCall(1.0, 1, []))
     results.save(tmp_path / "results.json")
     assert Results.load(tmp_path / "results.json") == results
     command = [sys.executable, "-m", "benchmarks", "--report", tmp_path / "results.json"]
@@ -104,12 +158,21 @@ def test_report_redraws_saved_results(tmp_path):
 
 
 @pytest.mark.parametrize("case", cases.CASES.values(), ids=cases.CASES)
-def test_check_accepts_our_op_and_refuses_a_lost_row(case, monkeypatch):
-    monkeypatch.setattr(cases.inputs, "DEVICE", "cpu")
-    inputs = case.inputs(5)
+def test_check_accepts_our_op_and_refuses_a_lost_row(case, small_cpu_inputs):
+    inputs = case.inputs(case.only_at[-1] if case.group == "vision" else 5)
     for form in case.ours:
         outputs = checks.as_tuple(form.load()(*(tensor.clone() for tensor in inputs)))
-        case.verify(outputs, inputs)
+        case.verify(form, outputs, inputs)
         torch.atleast_1d(outputs[0])[-1].zero_()
         with pytest.raises(checks.WrongOutputError):
-            case.verify(outputs, inputs)
+            case.verify(form, outputs, inputs)
+
+
+def test_only_our_faithful_norm_is_checked_to_the_bit(small_cpu_inputs):
+    case = cases.CASES["l2_normalize_faithful:width4096"]
+    inputs = case.inputs(5)
+    y = case.ours[0].load()(*inputs)
+    y.view(torch.int16)[3, 7] ^= 1
+    case.verify(case.peers[0], (y,), inputs)
+    with pytest.raises(checks.WrongOutputError):
+        case.verify(case.ours[0], (y,), inputs)

@@ -1,5 +1,12 @@
-"""What is measured: LLaMA-3-8B's shapes in bf16. To add an op, add a `Case` to its family's list."""
+"""What is measured, in bf16. To add an op, add a `Case` to its family's list."""
 
-from benchmarks.cases import floats, quantized
+from dataclasses import replace
 
-CASES = {case.name: case for case in (*floats.CASES, *quantized.CASES)}
+from benchmarks.cases import floats, lp_norms, pools, quantized
+
+_GROUPS = {
+    "inference": [*floats.CASES, *quantized.CASES],
+    "embeddings": lp_norms.ROW_CASES,
+    "vision": [*pools.CASES, *lp_norms.CHANNEL_CASES],
+}
+CASES = {case.name: replace(case, group=group) for group, cases in _GROUPS.items() for case in cases}

@@ -20,7 +20,7 @@ def _rms_norm(width: int = HIDDEN) -> Case:
         [ours("rms_norm", lambda op, x, w: op(x, w, EPS))],
         peers.rms_norm(),
         variant="" if width == HIDDEN else f"width{width}",
-        only_at=None if width == HIDDEN else LARGE,
+        only_at=() if width == HIDDEN else [LARGE],
     )
 
 

@@ -1,4 +1,4 @@
-"""Random inputs for a number of tokens."""
+"""Random inputs for a number of tokens, or of a given shape."""
 
 import torch
 from torch import Tensor
@@ -6,25 +6,33 @@ from torch import Tensor
 from benchmarks import formulas
 from benchmarks.cases.case import Tensors
 from benchmarks.formulas import ROPE_BASE
+from benchmarks.results import CHANNELS_LAST
 
 DEVICE = "cuda"
 HIDDEN, MLP, Q_HEADS, K_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128
 
 
-def _normal(*shape: int) -> Tensor:
+def normal(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
 
 
 def norm(rows: int, width: int = HIDDEN) -> Tensors:
-    return _normal(rows, width), 1 + _normal(width) / 4
+    return normal(rows, width), 1 + normal(width) / 4
 
 
 def add_norm(tokens: int) -> Tensors:
-    return _normal(tokens, HIDDEN), *norm(tokens)
+    return normal(tokens, HIDDEN), *norm(tokens)
 
 
-def plain(tokens: int) -> Tensors:
-    return (_normal(tokens, HIDDEN),)
+def plain(tokens: int, width: int = HIDDEN) -> Tensors:
+    """Every width has the same number of elements."""
+    return (normal(tokens * HIDDEN // width, width),)
+
+
+def maps(shape: tuple[int, ...], layout: str) -> Tensors:
+    """Each map has a mean of its own, far from zero, so that a relative error means something."""
+    x = normal(*shape).add_(normal(*shape[:2], 1, 1).abs() + 2)
+    return (x.to(memory_format=torch.channels_last) if layout == CHANNELS_LAST else x,)
 
 
 def whole_tiles(tokens: int) -> Tensors:
@@ -33,13 +41,13 @@ def whole_tiles(tokens: int) -> Tensors:
 
 
 def swiglu(tokens: int) -> Tensors:
-    return (_normal(tokens, 2 * MLP),)
+    return (normal(tokens, 2 * MLP),)
 
 
 def rope(tokens: int) -> Tensors:
     positions = torch.arange(tokens, dtype=torch.int32, device=DEVICE)
     inv_freq = ROPE_BASE ** -(torch.arange(0, HEAD_DIM, 2, device=DEVICE) / HEAD_DIM)
-    return _normal(tokens, Q_HEADS, HEAD_DIM), _normal(tokens, K_HEADS, HEAD_DIM), positions, inv_freq
+    return normal(tokens, Q_HEADS, HEAD_DIM), normal(tokens, K_HEADS, HEAD_DIM), positions, inv_freq
 
 
 def rope_table(tokens: int) -> Tensors:

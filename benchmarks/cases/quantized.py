@@ -144,7 +144,7 @@ def _fp8_linear() -> Case:
     return Case(make_inputs, formula, [op], peers.fp8_linear(_FP8_COLUMN, _FP8_TILES), memory_bound=False)
 
 
-def _variant(name: str, case: Case, only_at: int | None = LARGE) -> Case:
+def _variant(name: str, case: Case, only_at: Sequence[int] = (LARGE,)) -> Case:
     return replace(case, variant=name, only_at=only_at)
 
 
@@ -156,14 +156,14 @@ CASES = [
         peers.nvfp4_global_scale(),
     ),
     _quantize(NVFP4()),
-    _variant("swizzled", _quantize(NVFP4(swizzled=True)), only_at=None),
+    _variant("swizzled", _quantize(NVFP4(swizzled=True)), only_at=()),
     _variant("mse", _quantize_nvfp4_mse()),
     _dequantize(NVFP4()),
-    _variant("swizzled", _dequantize(NVFP4(swizzled=True)), only_at=None),
+    _variant("swizzled", _dequantize(NVFP4(swizzled=True)), only_at=()),
     _quantize(NVFP4(), _NORM),
     _variant("swizzled", _quantize(NVFP4(swizzled=True), _NORM)),
     _quantize(NVFP4(), _ADD_NORM),
-    _variant("swizzled", _quantize(NVFP4(swizzled=True), _ADD_NORM), only_at=None),
+    _variant("swizzled", _quantize(NVFP4(swizzled=True), _ADD_NORM), only_at=()),
     _quantize(NVFP4(), _SWIGLU),
     *(
         case
@@ -178,13 +178,13 @@ CASES = [
     _quantize(FP8()),
     _variant("column", _quantize(_FP8_COLUMN)),
     _variant("ue8m0-column", _quantize(FP8(column=True, ue8m0=True))),
-    _variant("128x128", _quantize(_FP8_TILES, _TILES), only_at=None),
+    _variant("128x128", _quantize(_FP8_TILES, _TILES), only_at=()),
     _variant("128x128-column", _quantize(FP8(block_rows=128, column=True), _TILES)),
     *(
         case
         for dual in (False, True)
         for case in (
-            _variant("column", _quantize_fp8_transposed(_FP8_COLUMN, dual), only_at=None),
+            _variant("column", _quantize_fp8_transposed(_FP8_COLUMN, dual), only_at=()),
             _variant("row", _quantize_fp8_transposed(FP8(), dual)),
         )
     ),
