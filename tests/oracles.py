@@ -26,6 +26,38 @@ def swiglu(gate, up):
     return gate / (1 + (-gate).exp()) * up.double()
 
 
+def _lp_norm(x, p, dims):
+    total = (x.abs() ** p).sum(dims, keepdim=True)
+    # The root has no slope at zero, so it never sees one.
+    return torch.where(total == 0, 0, torch.where(total == 0, 1, total) ** (1 / p))
+
+
+def lp_normalize(x, p=2, dim=-1, *, eps=0.0):
+    norm = _lp_norm(x := x.double(), p, dim).clamp(min=eps)
+    return x / torch.where(norm == 0, math.inf, norm)
+
+
+def l2_normalize_faithful(x, dim=-1):
+    """Without its roundings, for which there is faithful_oracle.py."""
+    return (x := x.double()) / _lp_norm(x, 2, dim)
+
+
+def _by_map(x, reduce):
+    return reduce(x.double().flatten(2)).view(*x.shape[:2], *[1] * (x.ndim - 2))
+
+
+def global_avg_pool(x):
+    return _by_map(x, lambda maps: maps.sum(2) / max(maps.shape[2], 1))
+
+
+def global_max_pool(x):
+    return _by_map(x, lambda maps: torch.nn.functional.pad(maps, (0, 1), value=-math.inf).amax(2))
+
+
+def global_lp_pool(x, p=2):
+    return _by_map(x, lambda maps: _lp_norm(maps, p, 2))
+
+
 def _per_token(values, q):
     """Shapes one row of values for each token so that it broadcasts over q's heads."""
     if q.ndim == 3:
@@ -72,3 +104,9 @@ def apply_rope(q, k, *args, **kwargs):
 def apply_rope_table(q, k, *args, **kwargs):
     rotation = table_cos_sin(q, k, *args, **kwargs)
     return rotate(q, *rotation), rotate(k, *rotation)
+
+
+def qk_norm_rope(q, k, q_weight, k_weight, cos, sin, positions=None, eps=1e-6, *, interleaved, weight_offset=0.0):
+    # The cast rounds the gradient too, as it is rounded between the unfused ops.
+    q, k = (rms_norm(x, w, eps, weight_offset=weight_offset).to(x.dtype) for x, w in [(q, q_weight), (k, k_weight)])
+    return apply_rope_table(q, k, cos, sin, positions, interleaved=interleaved)

@@ -16,6 +16,8 @@ from tensors import (
     FP16,
     FP32,
     FP64,
+    channels_last,
+    cropped,
     lay_out,
     misaligned,
     moved,
@@ -30,6 +32,9 @@ NORMS = ["rms_norm", "fused_add_rms_norm", "fused_add_rms_norm_inplace"]
 COMPUTED_ROPES = ["apply_rope", "apply_rope_inplace"]
 TABLE_ROPES = ["apply_rope_table", "apply_rope_table_inplace"]
 ROPES = COMPUTED_ROPES + TABLE_ROPES
+NORMALIZERS = ["lp_normalize", "l2_normalize_faithful"]
+POOLS = ["global_avg_pool", "global_max_pool", "global_lp_pool"]
+HEAD_OPS = [*ROPES, "qk_norm_rope", "_apply_rope_backward", "_apply_rope_table_backward", "_qk_norm_rope_backward"]
 PRODUCERS = ["rms_norm", "fused_add_rms_norm", "swiglu"]
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8"]
 FUSED = [f"{producer}_{format}" for format in FORMATS for producer in PRODUCERS]
@@ -56,7 +61,7 @@ SAME = object()
 
 
 def shape_for(name, tokens, width=WIDTH):
-    return (tokens, 4, width) if name in ROPES else (tokens, width)
+    return (tokens, 4, width) if name in HEAD_OPS + POOLS else (tokens, width)
 
 
 def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options):
@@ -65,8 +70,12 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
     `shape` is that of x, gate, q or the decoded tensor. Options that the builders below do not take
     are the op's own, but that `fp8` stands for an FP8 quantizer's `dtype`.
     """
-    if name in ROPES:
-        args, kwargs = _rope(name, device, shape or (2, 4, 3, WIDTH), dtype, **options)
+    if name in HEAD_OPS:
+        build = _qk_norm_rope if "qk_norm" in name else _rope
+        args, kwargs = build(name, device, shape or (2, 4, 3, WIDTH), dtype, **options)
+    elif name in BACKWARD_OPS:
+        build = _norm_backward if name == "_rms_norm_backward" else _row_backward
+        args, kwargs = build(name, device, shape or (2, 3, WIDTH), dtype, **options)
     elif name == "dequantize_nvfp4":
         args, kwargs = _nvfp4_decoder(device, shape or (2, 3, WIDTH), dtype, **options)
     else:
@@ -87,6 +96,18 @@ def _row_op(name, device, shape, dtype, weight=SAME, residual=SAME, global_scale
     if name in NVFP4_QUANTIZERS:
         args.append(torch.tensor(global_scale, dtype=FP32).to(device))
     return tuple(args), {**kwargs, "dtype": fp8} if fp8 else kwargs
+
+
+def _row_backward(name, device, shape, dtype, **kwargs):
+    count, defaults = (3, {}) if name == "_swiglu_backward" else (2, dict(p=2, dim=-1, eps=0.0))
+    return tuple(randn(shape, dtype, device) for _ in range(count)), defaults | kwargs
+
+
+def _norm_backward(name, device, shape, dtype, weight=SAME, residual=SAME, **kwargs):
+    """`residual` is the dtype of x and of the gradient of h. With None, there is no such gradient."""
+    (grad_y, x, weight), _ = _row_op("fused_add_rms_norm", device, shape, dtype, weight, residual or SAME)
+    args = grad_y, x, weight, residual and randn(shape, x.dtype, device)
+    return args, dict(eps=1e-6, weight_offset=0.0, weight_needs_grad=True) | kwargs
 
 
 def _decoder(name, device, shape, dtype, fp8=None, **kwargs):
@@ -121,13 +142,23 @@ def _rope(name, device, shape, dtype, k_heads=2, positions=torch.int64, table=FP
     pairs = pairs or shape[-1] // 2
     if positions is not None:
         positions = torch.randint(0, TABLE_ROWS, tokens, dtype=positions).to(device)
-    if name in TABLE_ROPES:
+    if "table" in name:
         angles = 3 * torch.randn(*(tokens if positions is None else (TABLE_ROWS,)), pairs, dtype=FP64)
         cos, sin = angles.cos().to(table).to(device), angles.sin().to(table).to(device)
         return (q, k, cos, sin, positions), {"interleaved": False, **kwargs}
     if inv_freq is None:
         return (q, k, positions), kwargs
     return (q, k, positions, 10000.0, torch.rand(pairs, dtype=FP64).to(inv_freq).to(device)), kwargs
+
+
+def _qk_norm_rope(name, device, shape, dtype, weight=SAME, k_weight=SAME, **options):
+    (q, k, *angles), kwargs = _rope("apply_rope_table", device, shape, dtype, **options)
+    weight = dtype if weight is SAME else weight
+    weights = [randn(shape[-1:], each, device) for each in (weight, weight if k_weight is SAME else k_weight)]
+    if name == "qk_norm_rope":
+        return (q, k, *weights, *angles), kwargs
+    grads = [randn(t.shape, dtype, device) for t in (q, k)]
+    return (*grads, q, k, *weights, *angles), dict(eps=1e-6, weight_offset=0.0) | kwargs
 
 
 @dataclass(frozen=True)
@@ -186,6 +217,19 @@ _BLOCKS = {
     "odd-int": dict(shape=(5, 127), dtype=FP32, block_size=16, encoding="int"),
     "long-blocks": dict(shape=(7, 2571), block_size=8192),
 }
+_INNER = {"inner": dict(shape=(2, 37, 3, 8), dim=1), "long-inner": dict(shape=(4099, 3), dtype=FP32, dim=-2)}
+_NORMALIZE = _FEW | _INNER | {id: _ROWS[id] for id in ("transposed", "empty")}
+_POOL = {
+    "bf16": {},
+    "fp64": dict(dtype=FP64),
+    "fp16-channels-last": dict(shape=(2, 20, 3, 5), dtype=FP16, layout=channels_last),
+    "empty-maps": dict(shape=(2, 3, 0, 4)),
+}
+_QK = {id: _ROPE[id] for id in ("bf16", "fp64", "many-rows", "empty")} | {
+    "gemma-partial": dict(shape=(5, 3, 80), pairs=10, positions=None, layout=permuted, **_NORM["gemma"]),
+    "interleaved-misaligned": dict(dtype=FP16, interleaved=True, k_heads=0, layout=misaligned),
+}
+_FEWEST = {id: _ROWS[id] for id in ("bf16", "fp64")}
 
 
 def _fused(producer, format):
@@ -221,20 +265,41 @@ _OPTIONS = {
     "quantize_block_scaled": _FEW | _BLOCKS,
     "dequantize_block_scaled": _FEW | _BLOCKS,
     **{name: _fused(*name.rsplit("_", 1)) for name in FUSED[3:]},
+    "lp_normalize": _NORMALIZE | {"l1-eps": dict(p=1, eps=100.0)},
+    "l2_normalize_faithful": _NORMALIZE,
+    "global_avg_pool": _POOL | {"many-rows": dict(shape=(43, 1001, 7, 7))},
+    "global_max_pool": _POOL | {"long-maps": dict(shape=(1, 2, 70001)), "fp16-misaligned": _ROWS["fp16-misaligned"]},
+    "global_lp_pool": _POOL | {"cropped-l3": dict(shape=(2, 3, 4, 5), dtype=FP32, layout=cropped, p=3)},
+    "qk_norm_rope": _QK,
     "fp8_linear": {
         "bf16": {},
         "fp16-misaligned": _ROWS["fp16-misaligned"],
         "ragged-column": dict(shape=(5, 130), dtype=FP32, outputs=131, scale_layout="column"),
     },
+    "_rms_norm_backward": _FEWEST
+    | {
+        "many-rows": dict(shape=(2503, 1024), residual=FP32, **_NORM["gemma"]),
+        "wide-frozen": dict(shape=(2, 20001), dtype=FP16, residual=None, weight_needs_grad=False),
+        "no-weight": _NORM["no-weight"],
+        "empty": _ROWS["empty"],
+    },
+    "_swiglu_backward": _FEWEST | {"fp16-transposed": dict(dtype=FP16, layout=transposed)},
+    "_lp_normalize_backward": _FEWEST | _INNER | {"l1-eps": dict(p=1, eps=100.0, layout=transposed)},
+    "_apply_rope_backward": _FEWEST | {"inv-freq": dict(**_COMPUTED["inv-freq"], interleaved=False, pairs=16)},
+    "_apply_rope_table_backward": _FEWEST | {"interleaved-partial": _TABLE["interleaved-partial"]},
+    "_qk_norm_rope_backward": _QK,
 }
 
 # The first sample of each op is a plain bf16 one.
 SAMPLES = {op: [Sample(op, id, options) for id, options in table.items()] for op, table in _OPTIONS.items()}
-OPS = list(SAMPLES)
+# Autograd alone calls these. They have no typed function, and are in none of the lists below.
+BACKWARD_OPS = [op for op in SAMPLES if op.startswith("_")]
+BACKWARD_SAMPLES = [sample for op in BACKWARD_OPS for sample in SAMPLES[op]]
+OPS = [op for op in SAMPLES if op not in BACKWARD_OPS]
 CORE_OPS = [op for op in OPS if op not in _SPARED]
 # fp8_linear calls cuBLAS, and pads its operands for it.
 KERNEL_OPS = [op for op in OPS if op != "fp8_linear"]
-ALL_SAMPLES = [sample for samples in SAMPLES.values() for sample in samples]
+ALL_SAMPLES = [sample for op in OPS for sample in SAMPLES[op]]
 SMALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
 
 

@@ -121,6 +121,27 @@ def gapped(t):
     return buffer[tuple(slice(size) for size in t.shape)].copy_(t)
 
 
+def cropped(t):
+    """With a margin on every side."""
+    return filler([size + 2 for size in t.shape], t)[(slice(1, -1),) * t.ndim].copy_(t)
+
+
+def channels_last(t, layout=dense):
+    return layout(t.movedim(1, -1)).movedim(-1, 1)
+
+
+def cropped_channels_last(t):
+    return channels_last(t, cropped)
+
+
+def sliced_channels_last(t):
+    return channels_last(t, sliced)
+
+
+def misaligned_channels_last(t):
+    return channels_last(t, misaligned)
+
+
 def map_tensors(fn, args):
     return tuple(fn(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)
 

@@ -4,9 +4,20 @@ import pytest
 import torch
 import torch._functorch.config
 import torch._inductor.config
-from samples import CORE_OPS, MUTATED, NVFP4_QUANTIZERS, OPS, ROPES, TRANSPOSING, WIDTH, make_inputs, shape_for
+from samples import (
+    CORE_OPS,
+    HEAD_OPS,
+    MUTATED,
+    NVFP4_QUANTIZERS,
+    OPS,
+    ROPES,
+    TRANSPOSING,
+    WIDTH,
+    make_inputs,
+    shape_for,
+)
 from tensors import BF16, FP32, dense, lay_out, map_tensors, randn
-from torch._dynamo.testing import CompileCounterWithBackend, EagerAndRecordGraphs
+from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend, EagerAndRecordGraphs
 from verify import as_tuple, assert_same_bits, op, run
 
 import torch_blockops
@@ -69,7 +80,7 @@ def test_the_number_of_rows_causes_no_recompile(name, options, device):
     assert 0 < counts[0] == counts[5] <= counts[6] == counts[-1] <= counts[0] + spans_rows
 
 
-@pytest.mark.parametrize("name", ROPES)
+@pytest.mark.parametrize("name", [*ROPES, "qk_norm_rope"])
 @pytest.mark.parametrize("flat", [False, True])
 def test_batch_and_length_cause_no_recompile_of_rope(name, flat):
     backend = CompileCounterWithBackend("aot_eager")
@@ -87,7 +98,7 @@ def test_batch_and_length_cause_no_recompile_of_rope(name, flat):
 @pytest.mark.parametrize("name", CORE_OPS)
 def test_empty(name, device):
     compiled = torch.compile(getattr(torch_blockops, name), backend="aot_eager", fullgraph=True)
-    shape = (3, 4, 0, WIDTH) if name in ROPES else (3, 0, 2560)
+    shape = (3, 4, 0, WIDTH) if name in HEAD_OPS else (3, 0, 2560)
     assert_compiled_call_equals_eager(compiled, name, *make_inputs(name, device, shape))
 
 
@@ -104,6 +115,34 @@ def test_backward(rows, device):
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     expected = torch.autograd.grad(layer(*inputs, g), inputs, grad)
     torch.testing.assert_close(torch.autograd.grad(compiled(*inputs, g), inputs, grad), expected)
+
+
+@pytest.mark.parametrize(
+    "name, backward, learned",
+    [
+        ("rms_norm", "_rms_norm_backward", 2),
+        ("fused_add_rms_norm", "_rms_norm_backward", 3),
+        ("swiglu", "_swiglu_backward", 2),
+        ("lp_normalize", "_lp_normalize_backward", 1),
+        ("apply_rope", "_apply_rope_backward", 2),
+        ("apply_rope_table", "_apply_rope_table_backward", 2),
+        ("qk_norm_rope", "_qk_norm_rope_backward", 4),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+def test_one_backward_graph_of_the_backward_op_alone_serves_any_rows(name, backward, learned, device):
+    backend = AotEagerAndRecordGraphs()
+    compiled = torch.compile(getattr(torch_blockops, name), backend=backend, fullgraph=True, dynamic=True)
+    for rows in (7, 300):
+        args, kwargs = make_inputs(name, device, shape_for(name, rows))
+        inputs = [t.requires_grad_() for t in args[:learned]]
+        eager = run(name, args, kwargs)
+        grads = [randn(t.shape, BF16, device) for t in eager]
+        expected = torch.autograd.grad(eager, inputs, grads)
+        assert_same_bits(torch.autograd.grad(compiled(*args, **kwargs), inputs, grads), expected)
+    (graph,) = backend.bw_graphs
+    targets = [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
+    assert [t for t in targets if "getitem" not in t] == [f"blockops.{backward}.default"]
 
 
 def test_norm_global_scale_traces_without_a_break():

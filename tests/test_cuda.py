@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from samples import CORE_OPS, KERNEL_OPS, MANY_ROWS, OPS, WIDTH, make_inputs, shape_for
+from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, MANY_ROWS, OPS, WIDTH, make_inputs, shape_for
 from tensors import BF16, dense, lay_out, permuted, randn, sliced
 from verify import as_tuple, assert_same_bits, op, run, snapshot, verify
 
@@ -28,7 +28,7 @@ def other_inputs(name, shape=None):
     return args, run(name, lay_out(dense, args), kwargs)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", OPS + BACKWARD_OPS)
 def test_runs_on_the_current_stream(name):
     args, kwargs = make_inputs(name, "cuda")
     fresh, expected = other_inputs(name)
@@ -58,7 +58,7 @@ def test_global_scales_on_several_streams_share_no_state():
     assert_same_bits(results, expected * 10)
 
 
-@pytest.mark.parametrize("name", CORE_OPS)
+@pytest.mark.parametrize("name", CORE_OPS + BACKWARD_OPS)
 @pytest.mark.parametrize("rows", [6, MANY_ROWS])
 def test_graph_replay_reads_the_new_inputs(name, rows):
     args, kwargs = make_inputs(name, "cuda", shape_for(name, rows))
@@ -73,7 +73,7 @@ def test_graph_replay_reads_the_new_inputs(name, rows):
         assert_same_bits(results, expected)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", OPS + BACKWARD_OPS)
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_no_host_synchronization(name):
     args, kwargs = make_inputs(name, "cuda")
@@ -86,19 +86,12 @@ def test_no_host_synchronization(name):
     assert_same_bits(results, expected)
 
 
-def chain(x, weight, positions, after_each=lambda: None):
-    """Every kind of kernel back to back, each reading what the one before wrote or overwriting what it read.
+def inference_steps(step, x, weight, positions):
+    """Kernels back to back, each reading what the one before wrote or overwriting what it read.
 
     Weights, tables and scales come from the kernel before too, since those are tempting to load early.
     """
-    results, tokens = [], len(positions)
-
-    def step(name, *args, **kwargs):
-        outputs = as_tuple(op(name)(*args, **kwargs))
-        after_each()
-        results.extend(outputs)
-        return outputs
-
+    tokens = len(positions)
     for _ in range(2):
         (a,) = step("rms_norm", x, weight)
         y, h = step("fused_add_rms_norm", a, x, a[-1])
@@ -125,33 +118,71 @@ def chain(x, weight, positions, after_each=lambda: None):
         for size in (32, 8192):
             (e,) = step("dequantize_block_scaled", *step("quantize_block_scaled", e, size), e.shape, size)
         (x,) = step("dequantize_nvfp4", *step("fused_add_rms_norm_nvfp4", e, x, weight, g)[:2], g)
+
+
+def reducing_and_backward_steps(step, x, weight, positions):
+    tokens = len(positions)
+    for _ in range(2):
+        (a,) = step("lp_normalize", x, 2, 0)
+        (b,) = step("l2_normalize_faithful", a)
+        (c,) = step("_lp_normalize_backward", x, b, 2, -1, 0.0)
+        d, w = step("_rms_norm_backward", c, x, c[-1], b, 1e-6, 0.0, True)
+        (d,) = step("rms_norm", d, w, weight_offset=1.0)
+        (d,) = step("l2_normalize_faithful", d.view(tokens, 4, WIDTH), 1)
+        q, k = step("_swiglu_backward", d, x.view_as(d), d)
+        cos, sin = k[:, -1].chunk(2, -1)
+        turned = step("qk_norm_rope", q, k, q[-1, 0], k[-1, 0], cos, sin, interleaved=False)
+        options = dict(interleaved=False, weight_offset=0.0)
+        q, k, *_ = step(
+            "_qk_norm_rope_backward", *turned, q, k, weight, turned[1][-1, 0], cos, sin, None, 1.0, **options
+        )
+        q, k = step("_apply_rope_backward", q, k, positions)
+        (w,) = step("global_lp_pool", k.view(1, -1, WIDTH).mT)
+        (e,) = step("rms_norm", x, w.flatten(), weight_offset=1.0)
+        step("global_avg_pool", e.view(1, 2, -1))
+        (e,) = step("lp_normalize", e)
+        step("global_max_pool", e.view(tokens, -1, 4))
+        (x,) = step("rms_norm", e)
+
+
+def chain(steps, *inputs, after_each=lambda: None):
+    results = []
+
+    def step(name, *args, **kwargs):
+        outputs = as_tuple(op(name)(*args, **kwargs))
+        after_each()
+        results.extend(outputs)
+        return outputs
+
+    steps(step, *inputs)
     return results
 
 
+@pytest.mark.parametrize("steps", [inference_steps, reducing_and_backward_steps])
 @pytest.mark.parametrize("tokens", [4, 16384])
 @pytest.mark.parametrize("captured", [False, True], ids=["queued", "captured"])
-def test_dependent_ops_back_to_back(tokens, captured):
+def test_dependent_ops_back_to_back(steps, tokens, captured):
     # With programmatic dependent launch, a kernel starts while the one before it is still running.
     x, weight = torch.randn(4 * tokens, WIDTH, dtype=BF16, device="cuda"), randn(WIDTH, BF16, "cuda")
     positions = torch.arange(tokens, device="cuda")
-    chain(x, weight, positions)
+    chain(steps, x, weight, positions)
     if captured:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            results = chain(x, weight, positions)
+            results = chain(steps, x, weight, positions)
     for _ in range(3):
         x.normal_()  # or an early read could find the right values left in memory
         if captured:
             graph.replay()
         else:
             hold_the_stream()
-            results = chain(x, weight, positions)
+            results = chain(steps, x, weight, positions)
         torch.cuda.synchronize()
         assert results[-1].isfinite().all() and results[-1].any()
-        assert_same_bits(results, chain(x, weight, positions, torch.cuda.synchronize))
+        assert_same_bits(results, chain(steps, x, weight, positions, after_each=torch.cuda.synchronize))
 
 
-@pytest.mark.parametrize("name", KERNEL_OPS)
+@pytest.mark.parametrize("name", KERNEL_OPS + BACKWARD_OPS)
 def test_launches_our_kernel_and_nothing_else(name, tmp_path):
     layouts = (dense, sliced, permuted) if name in CORE_OPS else (dense,)
     calls = [make_inputs(name, "cuda", layout=layout) for layout in layouts]
@@ -167,12 +198,13 @@ def test_launches_our_kernel_and_nothing_else(name, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     launched = [event["name"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
     assert [kernel for kernel in launched if "blockops" not in kernel] == []
-    # A reduction over the whole tensor may take a second pass.
-    assert len(calls) <= len(launched) <= len(calls) * (2 if name == "nvfp4_global_scale" else 1)
+    # A reduction over all rows may take a second pass.
+    passes = 2 if name in ("nvfp4_global_scale", "_rms_norm_backward", "_qk_norm_rope_backward") else 1
+    assert len(calls) <= len(launched) <= len(calls) * passes
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", OPS + BACKWARD_OPS)
 def test_runs_on_the_tensors_own_device(name):
     args, kwargs = make_inputs(name, "cuda:0")
     moved = [t.to("cuda:1") for t in args]

@@ -5,15 +5,18 @@ import math
 import pytest
 import torch
 from samples import (
+    BACKWARD_OPS,
     BLOCK_SCALED,
     COMPUTED_ROPES,
     FP8_FUSED,
     FUSED,
     MUTATED,
     MX_QUANTIZERS,
+    NORMALIZERS,
     NORMS,
     NVFP4_QUANTIZERS,
     OPS,
+    POOLS,
     ROPES,
     TABLE_ROPES,
     TRANSPOSING,
@@ -27,7 +30,8 @@ from verify import assert_same_bits, op, snapshot
 ALL_NORMS = [*NORMS, *(name for name in FUSED if "norm" in name)]
 ADD_NORMS = [name for name in ALL_NORMS if "add" in name]
 SWIGLUS = [name for name in OPS if name.startswith("swiglu")]
-DECODER = ["dequantize_nvfp4"]
+DECODER, QK = ["dequantize_nvfp4"], ["qk_norm_rope"]
+ROW_BACKWARDS = ["_rms_norm_backward", "_swiglu_backward", "_lp_normalize_backward"]
 MX_DECODERS = ["dequantize_mxfp4", "dequantize_mxfp8"]
 FP8_PLAIN = ["quantize_fp8", *TRANSPOSING]
 FP8_DECODER, BLOCK_DECODER, LINEAR = ["dequantize_fp8"], ["dequantize_block_scaled"], ["fp8_linear"]
@@ -66,25 +70,33 @@ CASES = [
     *case(ALL_NORMS, "weight-short", ValueError, {"weight": zeros(WIDTH - 1)}),
     *case(ALL_NORMS, "weight-broadcast", ValueError, {"weight": zeros(1)}),
     *case(ALL_NORMS, "weight-rank", ValueError, {"weight": zeros(1, WIDTH)}),
-    *case(ALL_NORMS, "eps-negative", ValueError, {"eps": -1e-6}),
-    *case(ALL_NORMS, "eps-nan", ValueError, {"eps": math.nan}),
+    *case(ALL_NORMS + QK, "eps-negative", ValueError, {"eps": -1e-6}),
+    *case(ALL_NORMS + QK, "eps-nan", ValueError, {"eps": math.nan}),
     *case(SWIGLUS, "int", TypeError, {"gate": cast(int), "up": cast(int)}),
     *case(SWIGLUS, "up-dtype", TypeError, {"up": cast(FP32)}),
     *case(SWIGLUS, "up-broadcast", ValueError, {"up": zeros(WIDTH)}),
-    *case(ROPES, "int", TypeError, {"q": cast(int), "k": cast(int)}),
-    *case(ROPES, "rank-2", ValueError, {"q": zeros(3, WIDTH), "k": zeros(3, WIDTH)}),
-    *case(ROPES, "rank-5", ValueError, {"q": zeros(1, 2, 4, 3, WIDTH), "k": zeros(1, 2, 2, 3, WIDTH)}),
-    *case(ROPES, "k-dtype", TypeError, {"k": cast(FP16)}),
-    *case(ROPES, "k-rank", ValueError, {"k": zeros(6, 2, WIDTH)}),
-    *case(ROPES, "k-batch", ValueError, {"k": zeros(1, 2, 3, WIDTH)}),
-    *case(ROPES, "k-length", ValueError, {"k": zeros(2, 2, 4, WIDTH)}),
-    *case(ROPES, "k-width", ValueError, {"k": zeros(2, 2, 3, 2 * WIDTH)}),
-    *case(ROPES, "positions-float", TypeError, {"positions": cast(FP32)}),
-    *case(ROPES, "positions-int16", TypeError, {"positions": cast(torch.int16)}),
-    *case(ROPES, "positions-length", ValueError, {"positions": zeros(4)}),
-    *case(ROPES, "positions-transposed", ValueError, {"positions": zeros(3, 2)}),
-    *case(ROPES, "positions-broadcast", ValueError, {"positions": zeros(2, 1)}),
-    *case(ROPES, "positions-packed", ValueError, {"positions": zeros(4)}, shape=(5, 4, WIDTH)),
+    *case(NORMALIZERS + POOLS, "int", TypeError, {"x": cast(int)}),
+    *case(NORMALIZERS + POOLS, "fp8", TypeError, {"x": cast(E4M3)}),
+    *case(NORMALIZERS + POOLS, "scalar", ValueError, {"x": zeros()}),
+    *(c for dim in (3, -4) for c in case(NORMALIZERS, f"dim-{dim}", ValueError, {"dim": dim})),
+    *(c for p in (-1, 0, 3) for c in case(["lp_normalize"], f"p-{p}", ValueError, {"p": p})),
+    *(c for eps in (-1e-6, math.nan) for c in case(["lp_normalize"], f"eps-{eps}", ValueError, {"eps": eps})),
+    *case(POOLS, "rank-2", ValueError, {"x": zeros(2, 3)}),
+    *(c for p in (-2, 0) for c in case(["global_lp_pool"], f"p-{p}", ValueError, {"p": p})),
+    *case(ROPES + QK, "int", TypeError, {"q": cast(int), "k": cast(int)}),
+    *case(ROPES + QK, "rank-2", ValueError, {"q": zeros(3, WIDTH), "k": zeros(3, WIDTH)}),
+    *case(ROPES + QK, "rank-5", ValueError, {"q": zeros(1, 2, 4, 3, WIDTH), "k": zeros(1, 2, 2, 3, WIDTH)}),
+    *case(ROPES + QK, "k-dtype", TypeError, {"k": cast(FP16)}),
+    *case(ROPES + QK, "k-rank", ValueError, {"k": zeros(6, 2, WIDTH)}),
+    *case(ROPES + QK, "k-batch", ValueError, {"k": zeros(1, 2, 3, WIDTH)}),
+    *case(ROPES + QK, "k-length", ValueError, {"k": zeros(2, 2, 4, WIDTH)}),
+    *case(ROPES + QK, "k-width", ValueError, {"k": zeros(2, 2, 3, 2 * WIDTH)}),
+    *case(ROPES + QK, "positions-float", TypeError, {"positions": cast(FP32)}),
+    *case(ROPES + QK, "positions-int16", TypeError, {"positions": cast(torch.int16)}),
+    *case(ROPES + QK, "positions-length", ValueError, {"positions": zeros(4)}),
+    *case(ROPES + QK, "positions-transposed", ValueError, {"positions": zeros(3, 2)}),
+    *case(ROPES + QK, "positions-broadcast", ValueError, {"positions": zeros(2, 1)}),
+    *case(ROPES + QK, "positions-packed", ValueError, {"positions": zeros(4)}, shape=(5, 4, WIDTH)),
     *case(COMPUTED_ROPES, "odd-width", ValueError, {"q": zeros(2, 4, 3, 7), "k": zeros(2, 2, 3, 7)}),
     *case(COMPUTED_ROPES, "rotary-odd", ValueError, {"rotary_dim": 7}),
     *case(COMPUTED_ROPES, "rotary-negative", ValueError, {"rotary_dim": -2}),
@@ -95,13 +107,23 @@ CASES = [
     *case(COMPUTED_ROPES, "inv-freq-rank", ValueError, {"inv_freq": zeros(1, 64)}, inv_freq=FP32),
     *case(COMPUTED_ROPES, "inv-freq-wide", ValueError, {"inv_freq": zeros(65)}, inv_freq=FP32),
     *case(COMPUTED_ROPES, "inv-freq-disagrees", ValueError, {"inv_freq": zeros(8), "rotary_dim": 32}, inv_freq=FP32),
-    *case(TABLE_ROPES, "table-int", TypeError, {"cos": cast(int), "sin": cast(int)}),
-    *case(TABLE_ROPES, "table-wide", ValueError, {"cos": zeros(50, WIDTH), "sin": zeros(50, WIDTH)}),
-    *case(TABLE_ROPES, "table-rank", ValueError, {"cos": zeros(2, 3, 64), "sin": zeros(2, 3, 64)}),
-    *case(TABLE_ROPES, "table-length", ValueError, {"cos": zeros(4, 64), "sin": zeros(4, 64)}, positions=None),
-    *case(TABLE_ROPES, "table-batch", ValueError, {"cos": zeros(3, 3, 64), "sin": zeros(3, 3, 64)}, positions=None),
-    *case(TABLE_ROPES, "sin-dtype", TypeError, {"sin": cast(FP16)}),
-    *case(TABLE_ROPES, "sin-shape", ValueError, {"sin": zeros(49, 64)}),
+    *case(TABLE_ROPES + QK, "table-int", TypeError, {"cos": cast(int), "sin": cast(int)}),
+    *case(TABLE_ROPES + QK, "table-wide", ValueError, {"cos": zeros(50, WIDTH), "sin": zeros(50, WIDTH)}),
+    *case(TABLE_ROPES + QK, "table-rank", ValueError, {"cos": zeros(2, 3, 64), "sin": zeros(2, 3, 64)}),
+    *case(TABLE_ROPES + QK, "table-length", ValueError, {"cos": zeros(4, 64), "sin": zeros(4, 64)}, positions=None),
+    *case(
+        TABLE_ROPES + QK, "table-batch", ValueError, {"cos": zeros(3, 3, 64), "sin": zeros(3, 3, 64)}, positions=None
+    ),
+    *case(TABLE_ROPES + QK, "sin-dtype", TypeError, {"sin": cast(FP16)}),
+    *case(TABLE_ROPES + QK, "sin-shape", ValueError, {"sin": zeros(49, 64)}),
+    *(c for w in ("q_weight", "k_weight") for c in case(QK, f"{w}-int", TypeError, {w: cast(int)})),
+    *(c for w in ("q_weight", "k_weight") for c in case(QK, f"{w}-by-head", ValueError, {w: zeros(2, WIDTH)})),
+    *case(ROW_BACKWARDS, "grad-dtype", TypeError, {"grad_y": cast(FP16)}),
+    *case(ROW_BACKWARDS, "grad-broadcast", ValueError, {"grad_y": zeros(WIDTH)}),
+    *case(["_rms_norm_backward"], "grad-h-dtype", TypeError, {"grad_h": cast(FP32)}),
+    *case(["_rms_norm_backward"], "grad-h-shape", ValueError, {"grad_h": zeros(6, WIDTH)}),
+    *case(["_qk_norm_rope_backward"], "grad-q-dtype", TypeError, {"grad_q": cast(FP32)}),
+    *case(["_qk_norm_rope_backward"], "grad-k-heads", ValueError, {"grad_k": zeros(2, 4, 3, WIDTH)}),
     *case(["fused_add_rms_norm_inplace"], "expanded", ValueError, {"residual": expand}),
     *case([name for name in ROPES if name in MUTATED], "q-expanded", ValueError, {"q": expand}),
     *case([name for name in ROPES if name in MUTATED], "k-expanded", ValueError, {"k": expand}),
@@ -199,7 +221,9 @@ def test_bad_argument(name, error, changes, options, device):
     assert fake_refusal(name, error, culprit, arguments) == message
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name not in ["nvfp4_global_scale", *ONE_TENSOR]])
+@pytest.mark.parametrize(
+    "name", [n for n in OPS + BACKWARD_OPS if n not in ["nvfp4_global_scale", *ONE_TENSOR, *NORMALIZERS, *POOLS]]
+)
 def test_each_tensor_on_another_device(name, device):
     options = {"inv_freq": FP32} if name in COMPUTED_ROPES else {}
     arguments = by_name(name, *make_inputs(name, device, **options))
@@ -216,6 +240,9 @@ def test_each_tensor_on_another_device(name, device):
     [
         ("rms_norm", {"weight": torch.ones(127)}, ["127", "128"]),
         ("swiglu", {"up": torch.ones(2, 3, WIDTH)}, ["float32", "bfloat16"]),
+        ("lp_normalize", {"p": 7}, ["7", "1 or 2"]),
+        ("l2_normalize_faithful", {"dim": 5}, ["5", "-3", "2"]),
+        ("global_max_pool", {"x": torch.ones(5, 7)}, ["[5, 7]", "N, C"]),
         ("quantize_nvfp4", {"x": torch.ones(3, 24)}, ["24", "16"]),
         ("quantize_nvfp4", {"scale_layout": "tiled"}, ["tiled", "row", "swizzled"]),
         ("quantize_mxfp8", {"x": torch.ones(3, 48)}, ["48", "32"]),
@@ -232,7 +259,7 @@ def test_message_says_what_came_and_what_is_needed(name, change, words):
     assert [word for word in words if word not in message] == []
 
 
-@pytest.mark.parametrize("name", TABLE_ROPES)
+@pytest.mark.parametrize("name", TABLE_ROPES + QK)
 def test_table_ops_do_not_guess_the_pairing(name):
     args, _ = make_inputs(name, "cpu")
     with pytest.raises(RuntimeError, match="interleaved"):

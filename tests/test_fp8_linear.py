@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +26,17 @@ import torch_blockops
 )
 def test_any_m_k_and_n(shape, outputs, scale_layout, device):
     verify("fp8_linear", *make_inputs("fp8_linear", device, shape, outputs=outputs, scale_layout=scale_layout))
+
+
+@pytest.mark.gpu
+def test_hopper_reaches_cublas(monkeypatch):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("cuBLAS has the blockwise product on Hopper alone")
+    product = mock.Mock(wraps=torch.nn.functional.scaled_mm)
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", product)
+    monkeypatch.setattr("torch_blockops.reference.fp8.linear", None)
+    verify("fp8_linear", *make_inputs("fp8_linear", "cuda", (6, 640), outputs=384))
+    product.assert_called_once()
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])

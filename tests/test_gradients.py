@@ -1,17 +1,20 @@
 import oracles
 import pytest
 import torch
-from samples import FORMATS, MUTATED, OPS, WIDTH, make_inputs
-from tensors import BF16, FP16, FP32, FP64, KERNEL_DTYPES, dense, lay_out, map_tensors, randn
+from samples import FORMATS, MUTATED, NORMALIZERS, OPS, POOLS, WIDTH, make_inputs
+from tensors import BF16, FP16, FP32, FP64, KERNEL_DTYPES, channels_last, dense, lay_out, map_tensors, randn
 from verify import COS_SIN_ERROR, as_tuple, assert_accurate, assert_same_bits, op, run, snapshot, verify
 
 import torch_blockops
 
-FLOAT_OPS = ["rms_norm", "fused_add_rms_norm", "swiglu", "apply_rope", "apply_rope_table"]
+FLOAT_OPS = ["rms_norm", "fused_add_rms_norm", "swiglu", "apply_rope", "apply_rope_table", "qk_norm_rope"]
+FLOAT_OPS += NORMALIZERS + POOLS
 
 
-def leaves(args):
-    return map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), args)
+def leaves(args, name=None):
+    """A named `qk_norm_rope` keeps its tables constant, since only then does its backward kernel run."""
+    count = 4 if name == "qk_norm_rope" else len(args)
+    return *map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), args[:count]), *args[count:]
 
 
 def differentiable(args):
@@ -24,7 +27,7 @@ def cotangents(outputs):
 
 def assert_gradients_match_fp64(name, args, kwargs, used=slice(None)):
     """Every gradient is a sum of terms that can cancel, so errors are relative to its largest element."""
-    args, cpu_args = leaves(args), leaves(snapshot(args))
+    args, cpu_args = leaves(args, name), leaves(snapshot(args), name)
     outputs = run(name, args, kwargs)[used]
     exact_outputs = as_tuple(getattr(oracles, name)(*cpu_args, **kwargs))[used]
     grads = cotangents(outputs)
@@ -37,7 +40,7 @@ def assert_gradients_match_fp64(name, args, kwargs, used=slice(None)):
         assert_accurate(a, e, largest, slack=COS_SIN_ERROR * largest if name == "apply_rope" else 0.0)
 
 
-@pytest.mark.parametrize(
+SMALL_CALLS = pytest.mark.parametrize(
     "name, shape, options",
     [
         ("rms_norm", (2, 3, 5), {}),
@@ -54,11 +57,99 @@ def assert_gradients_match_fp64(name, args, kwargs, used=slice(None)):
         ("apply_rope_table", (3, 1, 6), dict(table=FP64, interleaved=True, pairs=2, positions=torch.int32)),
         ("apply_rope_table", (2, 1, 2, 6), dict(table=FP64, positions=None, pairs=2)),
         ("apply_rope_table", (3, 1, 4), dict(table=FP64, positions=None)),
+        ("qk_norm_rope", (2, 1, 2, 4), dict(table=FP64)),
+        ("qk_norm_rope", (3, 2, 5), dict(table=FP64, interleaved=True, k_heads=0, eps=0.5, weight_offset=1.0)),
+        ("lp_normalize", (3, 5), {}),
+        ("lp_normalize", (2, 3, 4), dict(p=1, dim=1)),
+        ("lp_normalize", (3, 8), dict(dim=-2, eps=1.5)),
+        ("lp_normalize", (8, 3), dict(p=1, eps=2.5)),
+        ("l2_normalize_faithful", (2, 3, 4), dict(dim=-2)),
+        ("global_avg_pool", (2, 3, 2, 2), {}),
+        ("global_max_pool", (2, 3, 2, 2), dict(layout=channels_last)),
+        *(("global_lp_pool", (2, 2, 3), dict(p=p)) for p in (1, 2, 3, 4)),
     ],
 )
+
+
+@SMALL_CALLS
 def test_gradcheck(name, shape, options, device):
     args, kwargs = make_inputs(name, device, shape, FP64, **options)
-    assert torch.autograd.gradcheck(lambda *args: run(name, args, kwargs), leaves(args), fast_mode=device == "cuda")
+    assert torch.autograd.gradcheck(
+        lambda *args: run(name, args, kwargs), leaves(args, name), fast_mode=device == "cuda"
+    )
+
+
+@SMALL_CALLS
+def test_second_derivatives(name, shape, options):
+    args, kwargs = make_inputs(name, "cpu", shape, FP64, **options)
+    assert torch.autograd.gradgradcheck(lambda *args: run(name, args, kwargs), leaves(args), fast_mode=True)
+
+
+@pytest.mark.parametrize("name", FLOAT_OPS)
+def test_gradient_of_a_gradient_penalty(name, device):
+    # gradgradcheck would pass a first derivative that is wrong only under create_graph, and fp64 runs no kernel.
+    def gradients(function, args):
+        inputs = differentiable(args := leaves(args, name))
+        loss = sum((t.double() + 1).pow(3).sum() for t in as_tuple(function(*args, **kwargs)))
+        first = torch.autograd.grad(loss, inputs, create_graph=True)
+        return *first, *torch.autograd.grad(sum(t.square().sum() for t in first), inputs)
+
+    args, kwargs = make_inputs(name, device, dtype=FP32)
+    exact = gradients(getattr(oracles, name), snapshot(args))
+    for a, e in zip(gradients(op(name), args), exact, strict=True):
+        assert_accurate(a, e, slack=COS_SIN_ERROR * e.abs().max().item())
+
+
+@pytest.mark.parametrize("positions", [None, torch.int64])
+def test_gradcheck_of_qk_norm_ropes_tables(positions):
+    args, kwargs = make_inputs("qk_norm_rope", "cpu", (2, 1, 2, 5), FP64, table=FP64, positions=positions)
+    for learned in (leaves(args), (*args[:5], *leaves(args[5:]))):
+        assert torch.autograd.gradcheck(lambda *args: run("qk_norm_rope", args, kwargs), learned, fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_max_shares_its_gradient_among_ties_as_amax_does(dtype, device):
+    x = torch.randint(-2, 1, (2, 8, 3, 4)).to(device, dtype)
+    x[0, 0], x[0, 1] = 0, -torch.inf
+    grad = randn((2, 8, 1, 1), dtype, device)
+    expected = torch.autograd.grad(x.requires_grad_().amax((2, 3), keepdim=True), x, grad)
+    assert_accurate(*torch.autograd.grad(torch_blockops.global_max_pool(x), x, grad), *expected)
+
+
+@pytest.mark.parametrize("name, p", [("lp_normalize", 1), ("lp_normalize", 2), *((POOLS[2], p) for p in (1, 2, 3))])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_zero_norm_has_a_gradient_of_zero(name, p, create_graph, device):
+    (x,), _ = make_inputs(name, device)
+    x[1, 1] = 0
+    (grad,) = torch.autograd.grad(op(name)(x.requires_grad_(), p).sum(), x, create_graph=create_graph)
+    assert grad.isfinite().all() and not grad[1, 1].any() and grad[0].any()
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_gradient_of_empty_maps(name, device):
+    (x,) = leaves(make_inputs(name, device, (2, 3, 0, 4))[0])
+    assert torch.autograd.grad(op(name)(x).sum(), x)[0].shape == x.shape
+
+
+@pytest.mark.parametrize(
+    "name, kept",
+    [
+        ("rms_norm", 1),
+        ("fused_add_rms_norm", 1),
+        ("swiglu", 2),
+        ("lp_normalize", 1),
+        ("global_avg_pool", 0),
+        ("apply_rope", 0),
+        ("apply_rope_table", 0),
+        ("qk_norm_rope", 2),
+    ],
+)
+def test_only_the_activations_that_backward_needs_are_saved(name, kept):
+    args, kwargs = make_inputs(name, "cpu")
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda t: t):
+        run(name, (*leaves(args[:2]), *args[2:]), kwargs)
+    assert [t.dtype for t in saved if t.ndim > 2] == [BF16] * kept
 
 
 @pytest.mark.parametrize("positions", [[1, 1, 0], [[2, 0, 2]], [0, 1, 1, 2, 1, 0], [[0, 1, 1], [2, 1, 0]]], ids=str)
@@ -95,6 +186,9 @@ def test_low_precision_gradients(name, dtype, device):
         ("fused_add_rms_norm", dict(residual=FP32)),
         ("fused_add_rms_norm", dict(weight=FP32, weight_offset=1.0)),
         ("apply_rope", dict(inv_freq=FP32, scale=1.25)),
+        ("qk_norm_rope", dict(shape=(300, 4, WIDTH), weight=FP16, k_weight=BF16, weight_offset=1.0, eps=0.5)),
+        ("lp_normalize", dict(shape=(2, 37, 3, 8), p=1, dim=1)),
+        ("global_lp_pool", dict(shape=(2, 20, 3, 5), p=3, layout=channels_last)),
         ("apply_rope_table", dict(shape=(300, 4, WIDTH), table=BF16)),
     ],
 )
@@ -120,7 +214,7 @@ def test_weight_gradient_has_the_weights_dtype(autocast, device):
             assert_gradients_match_fp64("rms_norm", *make_inputs("rms_norm", device, weight=weight))
 
 
-@pytest.mark.parametrize("name", ["fused_add_rms_norm", "apply_rope", "apply_rope_table"])
+@pytest.mark.parametrize("name", ["fused_add_rms_norm", "apply_rope", "apply_rope_table", "qk_norm_rope"])
 @pytest.mark.parametrize("used", [slice(0, 1), slice(1, 2)], ids=["first", "second"])
 def test_gradient_on_one_output_alone(name, used, device):
     assert_gradients_match_fp64(name, *make_inputs(name, device), used=used)
@@ -129,7 +223,7 @@ def test_gradient_on_one_output_alone(name, used, device):
 @pytest.mark.parametrize("name", FLOAT_OPS)
 def test_one_input_alone_requires_grad(name, device):
     plain, kwargs = make_inputs(name, device)
-    args = leaves(plain)
+    args = leaves(plain, name)
     outputs = run(name, args, kwargs)
     grads = cotangents(outputs)
     for i in [i for i, arg in enumerate(args) if arg.requires_grad]:
@@ -142,7 +236,7 @@ def test_one_input_alone_requires_grad(name, device):
 @pytest.mark.parametrize("name", FLOAT_OPS)
 def test_gradient_of_a_sum_has_stride_zero(name, device):
     args, kwargs = make_inputs(name, device)
-    args = leaves(args)
+    args = leaves(args, name)
     outputs = run(name, args, kwargs)
     ones = [torch.ones_like(t) for t in outputs]
     expected = torch.autograd.grad(outputs, differentiable(args), ones, retain_graph=True)
@@ -153,7 +247,7 @@ def test_gradient_of_a_sum_has_stride_zero(name, device):
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 def test_backward_changes_neither_its_gradients_nor_its_inputs(name, dtype, device):
     args, kwargs = make_inputs(name, device, dtype=dtype)
-    args = leaves(args)
+    args = leaves(args, name)
     outputs = run(name, args, kwargs)
     grads = cotangents(outputs)
     before = snapshot([*args, *outputs, *grads])
@@ -184,7 +278,7 @@ def test_two_norms_share_one_gradient(device):
 @pytest.mark.parametrize("name", FLOAT_OPS)
 def test_empty_input_gives_gradients_of_zeros(name, device):
     args, kwargs = make_inputs(name, device, (3, 4, 0, WIDTH) if "rope" in name else (3, 0, 2560))
-    inputs = differentiable(args := leaves(args))
+    inputs = differentiable(args := leaves(args, name))
     grads = torch.autograd.grad(sum(t.sum() for t in run(name, args, kwargs)), inputs)
     assert_same_bits(grads, [torch.zeros_like(t) for t in inputs])
 

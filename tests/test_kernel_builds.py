@@ -1,7 +1,7 @@
 """Every kernel compiles, GPU or not."""
 
 import pytest
-from samples import CORE_OPS, KERNEL_OPS, SAMPLES, TRANSPOSING, make_inputs, shape_for
+from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, SAMPLES, TRANSPOSING, make_inputs, shape_for
 
 pytest.importorskip("cutlass")
 
@@ -28,7 +28,7 @@ def assert_builds(kernels):
         assert cache.entry_path(kernel).read_bytes().count(ELF_MAGIC) >= 2
 
 
-@pytest.mark.parametrize("name", KERNEL_OPS)
+@pytest.mark.parametrize("name", KERNEL_OPS + BACKWARD_OPS)
 def test_every_sample_builds_for_hopper(name):
     assert_builds({kernel for sample in SAMPLES[name] for kernel in kernels_of(name, *sample.make("cpu"))})
 
@@ -51,7 +51,12 @@ def test_builds_for_other_architectures(name, capability):
     assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), capability))
 
 
-@pytest.mark.parametrize("name", KERNEL_OPS)
+@pytest.mark.parametrize("name", BACKWARD_OPS)
+def test_backward_ops_build_for_ampere(name):
+    assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), 80))
+
+
+@pytest.mark.parametrize("name", KERNEL_OPS + BACKWARD_OPS)
 def test_the_number_of_rows_picks_among_a_few_kernels(name):
     counts = [*range(1, 301), 2048, 16411]
     calls = (make_inputs(name, "cpu", shape_for(name, rows)) for rows in counts)

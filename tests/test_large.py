@@ -2,9 +2,20 @@
 
 import pytest
 import torch
-from samples import CORE_OPS, NVFP4_QUANTIZERS, QUANTIZERS, ROPES, TABLE_ROWS, make_inputs, shape_for
-from tensors import BF16, E4M3, FP16, dense, gapped, lay_out
-from verify import assert_same_bits, run, verify
+from samples import (
+    BACKWARD_OPS,
+    CORE_OPS,
+    NORMALIZERS,
+    NVFP4_QUANTIZERS,
+    POOLS,
+    QUANTIZERS,
+    ROPES,
+    TABLE_ROWS,
+    make_inputs,
+    shape_for,
+)
+from tensors import BF16, E4M3, FP16, FP32, dense, gapped, lay_out
+from verify import assert_accurate, assert_same_bits, check, run, snapshot, verify
 
 import torch_blockops
 
@@ -21,6 +32,12 @@ def return_memory():
 
 def normal(*shape, dtype=FP16):
     return torch.empty(shape, dtype=dtype, device="cuda").normal_()
+
+
+def overlapping(rows, *shape):
+    """Rows that start 8 values apart, to save memory."""
+    first = torch.empty(shape)
+    return normal(8 * rows + first.numel()).as_strided((rows, *shape), (8, *first.stride()))
 
 
 def random_bytes(low, high, *shape):
@@ -48,27 +65,88 @@ def assert_rows_are_right(name, args, kwargs):
         "fused_add_rms_norm",
         "fused_add_rms_norm_inplace",
         "swiglu",
+        *NORMALIZERS,
         *(n for n in QUANTIZERS if n in CORE_OPS),
     ],
 )
 def test_more_than_2_to_the_31_elements(name):
-    def overlapping_rows():
-        return normal(8 * ROWS + WIDTH).as_strided((ROWS, WIDTH), (8, 1))
-
     # To save memory at most one input is dense, and none where there are two full-size outputs.
     args, kwargs = make_inputs(name, "cuda", (1, WIDTH), FP16)
-    large = [overlapping_rows() for t in args if t.ndim == 2]
+    large = [overlapping(ROWS, WIDTH) for t in args if t.ndim == 2]
     if name not in ("fused_add_rms_norm", "fused_add_rms_norm_fp8"):
         large[-1] = normal(ROWS, WIDTH)
     assert_rows_are_right(name, (*large, *args[len(large) :]), kwargs)
 
 
-@pytest.mark.parametrize("name", ROPES)
+@pytest.mark.parametrize("name", [*ROPES, "qk_norm_rope", "_apply_rope_table_backward"])
 def test_rope_on_more_than_2_to_the_31_elements(name):
     tokens = 2**19 + 1
     (_, _, *tables, _), kwargs = make_inputs(name, "cuda")
     q, k = normal(tokens, 32, 128, dtype=BF16), normal(tokens, 1, 128, dtype=BF16)
     assert_rows_are_right(name, (q, k, *tables, torch.randint(0, TABLE_ROWS, (tokens,), device="cuda")), kwargs)
+
+
+@pytest.mark.parametrize("name", ["_swiglu_backward", "_lp_normalize_backward"])
+def test_gradients_of_more_than_2_to_the_31_elements(name):
+    args, kwargs = make_inputs(name, "cuda", (1, WIDTH), FP16)
+    assert_rows_are_right(name, [overlapping(ROWS, WIDTH) for _ in args], kwargs)
+
+
+@pytest.mark.parametrize("name", ["_rms_norm_backward", "_qk_norm_rope_backward"])
+def test_weight_gradients_over_more_than_2_to_the_31_elements(name):
+    shape = (ROWS, WIDTH) if name == "_rms_norm_backward" else (ROWS, 4, 128)
+    small, kwargs = make_inputs(name, "cuda", (3, *shape[1:]), FP16, weight=FP32)
+    # Only these rows have a gradient, so the weights' gradients are those of the small call.
+    rows = [0, ROWS // 2, ROWS - 1]
+
+    def spread(place, t):
+        if len(t) != 3:
+            return t
+        large = t.new_zeros(ROWS, *t.shape[1:]) if place == 0 or t.ndim == 1 else overlapping(ROWS, *t.shape[1:])
+        for row, values in zip(rows, t, strict=True):
+            large[row] = values
+        return large
+
+    if name == "_qk_norm_rope_backward":
+        small = [t[:, :0] if place in (1, 3) else t for place, t in enumerate(small)]
+    expected = verify(name, small, kwargs)
+    results = run(name, [spread(*each) for each in enumerate(small)], kwargs)
+    assert_same_bits(results[0][rows], expected[0])
+    torch.testing.assert_close(results[len(results) // 2], expected[len(results) // 2])
+
+
+@pytest.mark.parametrize("name", NORMALIZERS)
+@pytest.mark.parametrize("shape", [(2**16 + 1, 512, 64), (1, 3, 2**30 + 8), (1, 2**14 + 1, 2**17)])
+def test_an_inner_dim_of_more_than_2_to_the_31_elements(name, shape):
+    x = normal(*shape)
+    (y,) = run(name, (x,), dict(dim=1))
+    for corner in [(slice(2), ..., slice(16)), (slice(-2, None), ..., slice(-16, None))]:
+        check(name, (y[corner].contiguous(),), snapshot([x[corner]]), dict(dim=1))
+
+
+@pytest.mark.parametrize(
+    "name, shape, order",
+    [
+        ("global_avg_pool", (21400, 2048, 49), (0, 1, 2)),
+        ("global_max_pool", (2**16 + 1, 8, 4096), (0, 1, 2)),
+        ("global_lp_pool", (21400, 49, 2048), (0, 2, 1)),
+        ("global_avg_pool", (2**22 + 1, 171, 3), (0, 2, 1)),
+    ],
+)
+def test_pools_of_more_than_2_to_the_31_elements(name, shape, order):
+    x = normal(*shape).permute(order)
+    (y,) = run(name, (x,), {})
+    for start in (0, len(x) // 2 - 2, len(x) - 4):
+        check(name, (y[start : start + 4],), snapshot([x[start : start + 4]]), {})
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_pool_sees_both_ends_of_more_than_2_to_the_31_elements(channels):
+    x = torch.zeros(1, 2**31 // channels + 5, channels, dtype=BF16, device="cuda").mT
+    x[..., 0], x[..., -1] = 3.0, 4.0
+    expected = torch.tensor([7 / x.shape[2], 4, 5], dtype=torch.float64)
+    for name, value in zip(POOLS, expected, strict=True):
+        assert_accurate(*run(name, (x,), {}), value.expand(1, channels, 1))
 
 
 def test_decoding_more_than_2_to_the_31_elements():
@@ -130,7 +208,7 @@ def test_global_scale_sees_the_last_of_more_than_2_to_the_31_elements():
     assert torch_blockops.nvfp4_global_scale(x).item() == 2.0
 
 
-@pytest.mark.parametrize("name", [name for name in CORE_OPS if name != "dequantize_block_scaled"])
+@pytest.mark.parametrize("name", [name for name in CORE_OPS + BACKWARD_OPS if name != "dequantize_block_scaled"])
 @pytest.mark.parametrize("rows, stride", [(2, 2**31), (3, 2**30)], ids=["stride-2^31", "offset-2^31"])
 def test_huge_strides(name, rows, stride):
     buffer = torch.empty(2**32 + 2**20, dtype=torch.uint8, device="cuda")
@@ -147,17 +225,20 @@ def test_huge_strides(name, rows, stride):
     args, kwargs = make_inputs(name, "cuda", shape_for(name, rows))
     if name == "nvfp4_global_scale":
         args[0][-1, -1] = 100.0
-    expected = run(name, lay_out(dense, args), kwargs)
-    assert_same_bits(run(name, lay_out(far_apart, args), kwargs), expected)
+    if name in POOLS:  # their order of summing may follow the layout
+        check(name, run(name, lay_out(far_apart, args), kwargs), snapshot(args), kwargs)
+    else:
+        expected = run(name, lay_out(dense, args), kwargs)
+        assert_same_bits(run(name, lay_out(far_apart, args), kwargs), expected)
 
 
-@pytest.mark.parametrize("name", ["apply_rope", "apply_rope_table_inplace"])
+@pytest.mark.parametrize("name", ["apply_rope", "apply_rope_table_inplace", "qk_norm_rope", "_qk_norm_rope_backward"])
 @pytest.mark.parametrize("shape", [(65536, 2, 1, 8), (1, 2, 65537, 8), (1, 65537, 1, 8)])
 def test_rope_past_the_grid_limits(name, shape):
     verify(name, *make_inputs(name, "cuda", shape, k_heads=1))
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "swiglu"])
+@pytest.mark.parametrize("name", ["rms_norm", "swiglu", *NORMALIZERS, "global_max_pool"])
 @pytest.mark.parametrize("shape", [(65537, 2, 8), (2, 65537, 8)])
 def test_leading_dimensions_past_the_grid_limits(name, shape):
     verify(name, *make_inputs(name, "cuda", shape, layout=gapped))

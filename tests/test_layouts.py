@@ -4,11 +4,12 @@ import pytest
 import torch
 from samples import (
     CORE_OPS,
+    HEAD_OPS,
     KERNEL_OPS,
     MUTATED,
     NVFP4_QUANTIZERS,
     OPS,
-    ROPES,
+    POOLS,
     TRANSPOSING,
     WIDTH,
     make_inputs,
@@ -28,18 +29,21 @@ from tensors import (
     sliced,
     transposed,
 )
-from verify import assert_same_bits, bits, run, verify
+from verify import assert_allocates_no_copy, assert_same_bits, bits, run, verify
 
-ROW_OPS = [name for name in OPS if name not in ROPES]
+ROW_OPS = [name for name in OPS if name not in HEAD_OPS + POOLS]
 SWIZZLING = [*NVFP4_QUANTIZERS, "dequantize_nvfp4", "quantize_mxfp4", "swiglu_mxfp8", "dequantize_mxfp8"]
 
 
 def assert_bits_of_the_dense_call(name, args, kwargs):
     # The dense call comes first, so that a kernel cached for aligned inputs would be reused wrongly.
     expected = run(name, lay_out(dense, args), kwargs)
+    if name in POOLS:  # their order of summing may follow the layout
+        verify(name, args, kwargs)
+        return
     results = run(name, args, kwargs)
     assert_same_bits(results, expected)
-    if name not in ROPES:
+    if name not in HEAD_OPS:
         assert all(t.is_contiguous() for t in results[: len(results) - len(MUTATED.get(name, ()))])
 
 
@@ -57,7 +61,9 @@ def test_each_input_with_strides_of_its_own(name, device):
             assert_bits_of_the_dense_call(name, (*args[:i], layout(arg), *args[i + 1 :]), kwargs)
 
 
-@pytest.mark.parametrize("name", ["fused_add_rms_norm", "swiglu", "apply_rope_table", "dequantize_nvfp4"])
+@pytest.mark.parametrize(
+    "name", ["fused_add_rms_norm", "swiglu", "apply_rope_table", "qk_norm_rope", "dequantize_nvfp4"]
+)
 def test_one_misaligned_input_among_aligned_ones(name, device):
     args, kwargs = make_inputs(name, device)
     for i, arg in enumerate(args):
@@ -141,7 +147,7 @@ def test_empty_fp8(name, shape, block, scale_layout, scale_format, device):
     verify(name, *make_inputs(name, device, shape, block=block, scale_layout=scale_layout, scale_format=scale_format))
 
 
-@pytest.mark.parametrize("name", ROPES)
+@pytest.mark.parametrize("name", HEAD_OPS)
 @pytest.mark.parametrize("shape", [(0, 4, 3, WIDTH), (0, 4, WIDTH), (2, 0, 3, WIDTH)])
 def test_empty_rope(name, shape, device):
     verify(name, *make_inputs(name, device, shape))
@@ -158,11 +164,5 @@ def test_empty_rope(name, shape, device):
 )
 @pytest.mark.parametrize("layout", [dense, sliced, permuted, gapped, misaligned])
 def test_an_op_allocates_only_its_outputs(name, options, layout):
-    shape = (8, 4, 32, WIDTH) if name in ROPES else (8, 32, WIDTH)
-    args, kwargs = make_inputs(name, "cuda", layout=layout, **{"shape": shape, **options})
-    run(name, args, kwargs)
-    before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
-    results = run(name, args, kwargs)
-    allocated = torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
-    outputs = sum(t.nbytes for t in results[: len(results) - len(MUTATED.get(name, ()))])
-    assert outputs <= allocated < outputs + args[0].nbytes // 2
+    shape = (8, 4, 32, WIDTH) if name in HEAD_OPS else (8, 32, WIDTH)
+    assert_allocates_no_copy(name, *make_inputs(name, "cuda", layout=layout, **{"shape": shape, **options}))

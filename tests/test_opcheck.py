@@ -1,6 +1,6 @@
 import pytest
 import torch
-from samples import ALL_SAMPLES, CORE_OPS, MUTATED, OPS, SAMPLES, SMALL_SAMPLES, sample_id
+from samples import ALL_SAMPLES, BACKWARD_SAMPLES, CORE_OPS, MUTATED, OPS, SAMPLES, SMALL_SAMPLES, sample_id
 from tensors import map_tensors
 from verify import assert_same_bits, bits, op, run, verify
 
@@ -44,7 +44,12 @@ def test_opcheck_without_requires_grad(name, device):
     assert_opcheck_passes(name, *SAMPLES[name][0].make(device))
 
 
-@pytest.mark.parametrize("sample", ALL_SAMPLES, ids=sample_id)
+@pytest.mark.parametrize("sample", [s for s in BACKWARD_SAMPLES if s.id not in ("many-rows", "fp64")], ids=sample_id)
+def test_opcheck_of_the_backward_ops(sample, device):
+    assert_opcheck_passes(sample.op, *sample.make(device))
+
+
+@pytest.mark.parametrize("sample", ALL_SAMPLES + BACKWARD_SAMPLES, ids=sample_id)
 def test_samples_match_the_oracles_and_repeat_exactly(sample, device):
     first = verify(sample.op, *sample.make(device))
     assert_same_bits(run(sample.op, *sample.make(device)), first)

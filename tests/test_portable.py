@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from samples import KERNEL_OPS, SAMPLES
+from samples import BACKWARD_OPS, KERNEL_OPS, SAMPLES
 from verify import assert_same_bits, run
 
 import torch_blockops
@@ -40,7 +40,7 @@ def as_on_ampere(monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("name", KERNEL_OPS)
+@pytest.mark.parametrize("name", KERNEL_OPS + BACKWARD_OPS)
 def test_every_op_keeps_its_bits(name, as_on_ampere):
     def results():
         return run(name, *SAMPLES[name][0].make("cuda"))

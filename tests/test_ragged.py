@@ -3,9 +3,12 @@
 Set PYTORCH_NO_CUDA_MEMORY_CACHING=1 there, or the allocator's large blocks hide an overrun.
 """
 
+import itertools
+
 import pytest
 import torch
-from samples import OPS, make_inputs
+from paths import NORM_BACKWARD_PATHS, NORMALIZE_PATHS, POOL_PATHS, QK_NORM_ROPE_PATHS
+from samples import NORMALIZERS, POOLS, SAMPLES, make_inputs
 from tensors import BF16, E5M2, FP16, FP32, gapped, misaligned, odd_stride, sliced
 from verify import verify
 
@@ -71,11 +74,20 @@ CASES = [
     ("dequantize_block_scaled", (2101, 1001), BF16, dict(block_size=16)),
     ("dequantize_block_scaled", (301, 127), FP32, dict(block_size=8192, encoding="int", layout=misaligned)),
     ("fp8_linear", (7, 643), BF16, dict(outputs=131, **COLUMN)),
+    ("_swiglu_backward", (301, 127), FP16, dict(layout=misaligned)),
+    ("_swiglu_backward", (617, 3420), BF16, dict(layout=sliced)),
+    ("_apply_rope_backward", (3, 5, 7, 80), BF16, dict(k_heads=1, rotary_dim=20, interleaved=False)),
+    ("_apply_rope_table_backward", (3, 7, 1391, 72), FP16, dict(k_heads=3, layout=gapped)),
+    *(("_rms_norm_backward", *path) for path in NORM_BACKWARD_PATHS.values()),
+    *((name, *path) for name in ["qk_norm_rope", "_qk_norm_rope_backward"] for path in QK_NORM_ROPE_PATHS.values()),
+    *((name, *path) for name in [*NORMALIZERS, "_lp_normalize_backward"] for path in NORMALIZE_PATHS.values()),
+    # The pools differ only in their arithmetic, so they take turns.
+    *((name, *path) for name, path in zip(itertools.cycle(POOLS), POOL_PATHS.values())),
 ]
 
 
 def test_every_op_has_a_ragged_case():
-    assert {case[0] for case in CASES} == set(OPS)
+    assert {case[0] for case in CASES} == set(SAMPLES)
 
 
 @pytest.mark.gpu

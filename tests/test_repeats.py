@@ -3,8 +3,10 @@
 import pytest
 from samples import (
     ALL_SAMPLES,
+    BACKWARD_SAMPLES,
     BLOCK_SCALED,
     MUTATED,
+    POOLS,
     ROPES,
     SMALL_SAMPLES,
     TRANSPOSING,
@@ -16,7 +18,7 @@ from tensors import lay_out, map_tensors
 from verify import assert_same_bits, run, snapshot, verify
 
 
-@pytest.mark.parametrize("sample", SMALL_SAMPLES, ids=sample_id)
+@pytest.mark.parametrize("sample", SMALL_SAMPLES + [s for s in BACKWARD_SAMPLES if s.id != "many-rows"], ids=sample_id)
 def test_a_second_call_reads_new_values_into_new_outputs(sample, device):
     first = run(sample.op, *sample.make(device))
     kept = snapshot(first)
@@ -46,7 +48,7 @@ def test_every_inplace_call_bumps_the_version(name, device):
         assert all(args[i]._version > version for i, version in zip(MUTATED[name], versions, strict=True))
 
 
-SPANNING_ROWS = ["nvfp4_global_scale", *TRANSPOSING, *BLOCK_SCALED]
+SPANNING_ROWS = ["nvfp4_global_scale", *TRANSPOSING, *BLOCK_SCALED, *POOLS]
 
 
 @pytest.mark.parametrize(

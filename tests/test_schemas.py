@@ -3,7 +3,7 @@ import inspect
 
 import pytest
 from expecttest import assert_expected_inline
-from samples import MUTATED, OPS, SMALL_SAMPLES, sample_id
+from samples import MUTATED, OPS, SAMPLES, SMALL_SAMPLES, sample_id
 from verify import as_tuple, assert_same_bits, op
 
 import torch_blockops
@@ -11,7 +11,7 @@ import torch_blockops
 
 def test_schemas():
     assert_expected_inline(
-        "\n".join(str(op(name)._schema) for name in OPS),
+        "\n".join(str(op(name)._schema) for name in SAMPLES),
         """\
 blockops::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, *, float weight_offset=0.) -> Tensor
 blockops::fused_add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, *, float weight_offset=0.) -> (Tensor, Tensor)
@@ -46,7 +46,19 @@ blockops::swiglu_mxfp8(Tensor gate, Tensor up, *, str scale_layout="row", str sc
 blockops::rms_norm_fp8(Tensor x, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor)
 blockops::fused_add_rms_norm_fp8(Tensor x, Tensor residual, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)
 blockops::swiglu_fp8(Tensor gate, Tensor up, *, str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor)
-blockops::fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None) -> Tensor""",
+blockops::lp_normalize(Tensor x, int p=2, int dim=-1, *, float eps=0.) -> Tensor
+blockops::l2_normalize_faithful(Tensor x, int dim=-1) -> Tensor
+blockops::global_avg_pool(Tensor x) -> Tensor
+blockops::global_max_pool(Tensor x) -> Tensor
+blockops::global_lp_pool(Tensor x, int p=2) -> Tensor
+blockops::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, Tensor? positions=None, float eps=9.9999999999999995e-07, *, bool interleaved, float weight_offset=0.) -> (Tensor, Tensor)
+blockops::fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None) -> Tensor
+blockops::_rms_norm_backward(Tensor grad_y, Tensor x, Tensor? weight, Tensor? grad_h, float eps, float weight_offset, bool weight_needs_grad) -> (Tensor, Tensor)
+blockops::_swiglu_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)
+blockops::_lp_normalize_backward(Tensor grad_y, Tensor x, int p, int dim, float eps) -> Tensor
+blockops::_apply_rope_backward(Tensor q, Tensor k, Tensor positions, float base=10000., Tensor? inv_freq=None, *, bool interleaved=True, int? rotary_dim=None, float scale=1.) -> (Tensor, Tensor)
+blockops::_apply_rope_table_backward(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? positions=None, *, bool interleaved) -> (Tensor, Tensor)
+blockops::_qk_norm_rope_backward(Tensor grad_q, Tensor grad_k, Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, Tensor? positions, float eps, *, bool interleaved, float weight_offset) -> (Tensor, Tensor, Tensor, Tensor)""",
     )
 
 

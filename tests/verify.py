@@ -1,9 +1,10 @@
 """Runs an op and holds its results to the promised accuracy."""
 
+import faithful_oracle
 import format_oracles
 import oracles
 import torch
-from samples import COMPUTED_ROPES, FUSED, MUTATED, NORMS, ROPES
+from samples import FUSED, HEAD_OPS, MUTATED, NORMALIZERS, NORMS, POOLS
 from tensors import FP32, FP64, map_tensors
 
 import torch_blockops  # noqa: F401  (registers the ops)
@@ -83,31 +84,71 @@ def verify(name, args, kwargs):
             assert_same_bits(arg, old)
     for index, result in enumerate(results[: len(results) - len(changed)]):
         assert result.device == args[0].device
-        assert name in ROPES or result.is_contiguous() or (index % 2 and kwargs.get("scale_layout") == "column")
-
-    if name in ROPES:
-        _check_rope(name, results, before, kwargs)
-    elif name in FUSED:
+        assert name in HEAD_OPS or result.is_contiguous() or (index % 2 and kwargs.get("scale_layout") == "column")
+    if name in FUSED:
         _check_fused(name, results, args, kwargs)
-    elif name in NORMS[1:]:
-        y, h = oracles.fused_add_rms_norm(*before, **kwargs)
-        assert results[0].dtype == args[0].dtype
-        assert_accurate(results[0], y)
-        assert_same_bits(results[1], h.to(args[1].dtype))
-    elif name in ("rms_norm", "swiglu"):
-        assert results[0].dtype == args[0].dtype
-        assert_accurate(results[0], getattr(oracles, name)(*before, **kwargs))
-    elif name == "fp8_linear":
-        _check_linear(*results, before, **kwargs)
+    elif name == "qk_norm_rope":
+        _check_qk_norm_rope(results, *args, **kwargs)
+    elif name == "_qk_norm_rope_backward":
+        _check_qk_norm_rope_backward(results, *args, **kwargs)
     else:
-        _check_format(results, getattr(format_oracles, name)(*before, **kwargs), kwargs)
+        check(name, results, before, kwargs)
     return results
 
 
+def check(name, results, args, kwargs):
+    """Holds an unfused op's results to its oracle. `args` are on the CPU."""
+    if name in HEAD_OPS:
+        _check_rope(name, results, args, kwargs)
+    elif name in _BACKWARD_CHECKS:
+        _BACKWARD_CHECKS[name](results, *args, **kwargs)
+    elif name in NORMS[1:]:
+        y, h = oracles.fused_add_rms_norm(*args, **kwargs)
+        assert results[0].dtype == args[0].dtype
+        assert_accurate(results[0], y)
+        assert_same_bits(results[1], h.to(args[1].dtype))
+    elif name == "l2_normalize_faithful" and args[0].dtype != FP64:
+        assert_faithful(*results, *args, **kwargs)
+    elif name in ("rms_norm", "swiglu", *NORMALIZERS, *POOLS):
+        assert results[0].dtype == args[0].dtype
+        # A mean's terms cancel, but in fp32: a whole 16-bit ulp of them would exceed a long map's mean.
+        terms = oracles.global_avg_pool(args[0].abs()).nan_to_num(0, 0) if name == "global_avg_pool" else 0.0
+        assert_accurate(results[0], getattr(oracles, name)(*args, **kwargs), slack=_sum_error(args[0]) * terms)
+    elif name == "fp8_linear":
+        _check_linear(*results, args, **kwargs)
+    else:
+        _check_format(results, getattr(format_oracles, name)(*args, **kwargs), kwargs)
+
+
+def _sum_error(x):
+    return RELATIVE_ERROR[torch.promote_types(x.dtype, FP32)]
+
+
+def assert_faithful(y, x, dim=-1, checked=1024):
+    """Fractions are slow, so they check vectors of about `checked` values in all. The CPU's bits check the rest."""
+    assert (y.dtype, y.shape) == (x.dtype, x.shape)
+    if y.is_cuda:
+        assert_same_bits(bits(y), bits(op("l2_normalize_faithful")(x, dim)))
+    if x.numel() and checked:
+        x, y = (t.movedim(dim, -1).reshape(-1, t.shape[dim]) for t in (x, y.cpu()))
+        picks = torch.linspace(len(x) - 1, 0, int(min(len(x), 1 + checked / x.shape[1])), dtype=FP64).round().long()
+        expected = [faithful_oracle.normalize(row, x.dtype) for row in x[picks].tolist()]
+        assert_same_bits(y[picks], torch.tensor(expected, dtype=FP64).to(x.dtype))
+
+
+def assert_allocates_no_copy(name, args, kwargs):
+    run(name, args, kwargs)
+    before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+    results = run(name, args, kwargs)
+    allocated = torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
+    outputs = sum(t.nbytes for t in results[: len(results) - len(MUTATED.get(name, ()))])
+    assert outputs <= allocated < outputs + args[0].nbytes // 2
+
+
 def _check_rope(name, results, args, kwargs):
-    computed = name in COMPUTED_ROPES
+    computed = "table" not in name
     cos, sin, interleaved = (oracles.computed_cos_sin if computed else oracles.table_cos_sin)(*args, **kwargs)
-    width = 2 * cos.shape[-1]
+    width, sin = 2 * cos.shape[-1], -sin if name.endswith("backward") else sin
     for result, x in zip(results, args[:2], strict=True):
         assert result.dtype == x.dtype
         assert_same_bits(result[..., width:], x[..., width:])
@@ -124,6 +165,59 @@ def _sum_of_terms(x, cos, sin, interleaved):
     u, v = total[..., first], total[..., second]
     total[..., first], total[..., second] = u * cos + v * sin, u * sin + v * cos
     return total
+
+
+def _check_qk_norm_rope(results, q, k, q_weight, k_weight, *angles, interleaved, **norm):
+    normalized = [verify("rms_norm", pair, norm)[0] for pair in [(q, q_weight), (k, k_weight)]]
+    assert_same_bits(results, verify("apply_rope_table", (*normalized, *angles), dict(interleaved=interleaved)))
+
+
+def _check_qk_norm_rope_backward(results, grad_q, grad_k, q, k, q_weight, k_weight, *angles, interleaved, **norm):
+    turned = verify("_apply_rope_table_backward", (grad_q, grad_k, *angles), dict(interleaved=interleaved))
+    for i, inputs in enumerate([(q, q_weight), (k, k_weight)]):
+        _check_norm_backward(results[i::2], *snapshot([turned[i], *inputs]), None, **norm)
+
+
+def _exact_gradients(oracle, grad, *inputs, **options):
+    leaves = [t.detach().double().requires_grad_() for t in inputs]
+    return torch.autograd.grad(oracle(*leaves, **options), leaves, grad.double())
+
+
+def _assert_gradient(actual, exact, of, terms, x):
+    """Its terms may cancel, but in the precision in which x is summed."""
+    assert actual.dtype == of.dtype
+    assert_accurate(actual, exact, slack=_sum_error(x) * terms)
+
+
+def _check_norm_backward(results, grad_y, x, weight, grad_h, eps, weight_offset, weight_needs_grad=True):
+    inputs, factor = ((x,), 1) if weight is None else ((x, weight), weight.double() + weight_offset)
+    exact = _exact_gradients(oracles.rms_norm, grad_y, *inputs, eps=eps, weight_offset=weight_offset)
+    rms, grad_h = (x.double().square().mean(-1, keepdim=True) + eps).sqrt(), 0 if grad_h is None else grad_h
+    terms = (grad_y.double() * factor).abs().amax(-1, keepdim=True) / rms + abs(grad_h)
+    _assert_gradient(results[0], exact[0] + grad_h, x, terms, x)
+    if weight is not None and weight_needs_grad:
+        _assert_gradient(results[1], exact[1], weight, (x / rms * grad_y).abs().sum_to_size(weight.shape), x)
+    else:
+        assert results[1].shape == (0,)
+
+
+def _check_swiglu_backward(results, grad_y, gate, up):
+    exact = _exact_gradients(oracles.swiglu, grad_y, gate, up)
+    _assert_gradient(results[0], exact[0], gate, (gate.double().sigmoid() * grad_y * up).abs(), gate)
+    _assert_gradient(results[1], exact[1], up, 0.0, up)
+
+
+def _check_lp_backward(results, grad_y, x, p, dim, eps):
+    (exact,) = _exact_gradients(oracles.lp_normalize, grad_y, x, p=p, dim=dim, eps=eps)
+    terms = grad_y.abs().amax(dim, keepdim=True) / x.double().norm(p, dim, keepdim=True).clamp(min=eps)
+    _assert_gradient(*results, exact, x, terms.nan_to_num(0, 0), x)
+
+
+_BACKWARD_CHECKS = {
+    "_rms_norm_backward": _check_norm_backward,
+    "_swiglu_backward": _check_swiglu_backward,
+    "_lp_normalize_backward": _check_lp_backward,
+}
 
 
 def split_fused(name, args, kwargs):
