@@ -1,5 +1,15 @@
 """The CuTe DSL kernels behind `torch_blockops`. Internal: they trust their caller to have checked the arguments."""
 
-from cute_kernels import block_scaled, fp8_tiles, global_scale, rope, rows
+from cute_kernels import block_scaled, fp8_tiles, global_scale, norm_backward, normalize, pool, qk_norm_rope, rope, rows
 
-__all__ = ["block_scaled", "fp8_tiles", "global_scale", "rope", "rows"]
+__all__ = [
+    "block_scaled",
+    "fp8_tiles",
+    "global_scale",
+    "norm_backward",
+    "normalize",
+    "pool",
+    "qk_norm_rope",
+    "rope",
+    "rows",
+]

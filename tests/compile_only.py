@@ -5,13 +5,14 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cute_kernels import block_scaled, fp8_tiles, global_scale, rope, rows
+from cute_kernels import block_scaled, fp8_tiles, global_scale, norm_backward, normalize, pool, qk_norm_rope, rope, rows
 from cute_kernels.runtime import cache, device
 from torch_blockops.ops import registry
 
 
 def forget_plans():
-    for module in (block_scaled, fp8_tiles, global_scale, rope.plan, rows):
+    planners = normalize.plan, pool.plan, qk_norm_rope.plan, rope.plan
+    for module in (block_scaled, fp8_tiles, global_scale, norm_backward, rows, *planners):
         module._plan.cache_clear()
 
 
@@ -28,6 +29,7 @@ def kernels_of(name, args, kwargs, capability=90):
     """The kernels that this call would launch on such a GPU."""
     with (
         mock.patch.object(device, "architecture", return_value=device.Architecture(capability)),
+        mock.patch.object(device, "multiprocessors", return_value=132),
         mock.patch.object(device, "run"),
         mock.patch.object(cache, "load") as load,
         _LaunchOnTheCpu(),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
-from cutlass import cute
+from cutlass import Int32, cute
 
 from cute_kernels.runtime.device import Architecture
 
@@ -41,10 +41,8 @@ def when(condition: Any, body: Callable[[], None], otherwise: Callable[[], None]
 @cute.jit
 def repeat(start: Any, stop: Any, step: Any, body: cutlass.Constexpr) -> None:
     """Call `body(index)` in a loop that is not unrolled. The index has the type of `start`."""
-    index = start
-    while index < stop:
-        body(index)
-        index += step
+    for turn in cutlass.range(Int32((stop - start + (step - 1)) // step), unroll=1):
+        body(start + type(start)(turn) * step)
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:

@@ -28,9 +28,18 @@ ELEMENT_TYPES = {
 
 
 def pairwise(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
-    """Combine neighbours, then neighbouring results, and so on. The count is a power of two."""
+    """Combine neighbours, then neighbouring results, and so on."""
     while len(values) > 1:
-        values = [combine(a, b) for a, b in zip(values[0::2], values[1::2], strict=True)]
+        paired = len(values) // 2 * 2
+        values = [*map(combine, values[0:paired:2], values[1:paired:2]), *values[paired:]]
+    return values[0]
+
+
+def halving(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
+    """Combine the first half with the second, and so on. The count is a power of two."""
+    while len(values) > 1:
+        half = len(values) // 2
+        values = list(map(combine, values[:half], values[half:]))
     return values[0]
 
 
@@ -60,6 +69,14 @@ def widen(fragment: cute.Tensor) -> list[Float32]:
         # One instruction a value, where the DSL's conversion takes two for the upper half of a word.
         return [half.bitcast(Float32) for word in words(fragment) for half in (word << 16, word & Uint32(0xFFFF0000))]
     return [value.to(Float32) for value in elements(fragment)]
+
+
+def afresh(fragment: cute.Tensor) -> cute.Tensor:
+    """An equal fragment that the compiler cannot see through, so that it widens twice and keeps half the registers."""
+    if fragment.element_type.width != 16 or cute.size(fragment) % 2:
+        return fragment
+    zero = Uint32(cute.arch.block_idx()[1])
+    return cute.recast_tensor(fragment_of([word ^ zero for word in words(fragment)], Uint32), fragment.element_type)
 
 
 def narrow(values: Sequence[Float32], dtype: Any) -> cute.Tensor:

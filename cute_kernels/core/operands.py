@@ -45,6 +45,10 @@ def is_contiguous(geometry: Geometry) -> bool:
     return all(size == 1 or strides[dim] == math.prod(shape[dim + 1 :]) for dim, size in enumerate(shape))
 
 
+def contiguous(dtype: torch.dtype, shape: Sequence[int]) -> Geometry:
+    return dtype, tuple(shape), tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))), 0
+
+
 def global_pointer(dtype: Any, address: Int64, aligned_to: int) -> cute.Pointer:
     return cute.make_ptr(dtype, address, AddressSpace.gmem, assumed_align=aligned_to)
 
@@ -120,8 +124,16 @@ class RowOperands:
                 operands.append(Operand(geometry[0], alignment(geometry), None))
                 strided.append(geometry[2])
         assert geometries[0] is not None
-        extents, dims = _merge(geometries[0][1][:-1], strided)
+        extents, dims = merge(geometries[0][1][:-1], strided)
         return RowOperands(tuple(operands), len(extents)), [*extents, *(each[dim] for each in strided for dim in dims)]
+
+    @staticmethod
+    def plan_starts(geometries: Sequence[Geometry], inner: int) -> tuple["RowOperands", list[int]]:
+        """Like `plan`, for a kernel that walks the last `inner` dimensions itself and compiles in no stride."""
+        strided = [geometry[2] for geometry in geometries]
+        extents, dims = merge(geometries[0][1][:-inner], strided)
+        operands = tuple(Operand(geometry[0], geometry[0].itemsize, None) for geometry in geometries)
+        return RowOperands(operands, len(extents)), [*extents, *(each[dim] for each in strided for dim in dims or [0])]
 
     @property
     def argument_count(self) -> int:
@@ -150,7 +162,7 @@ class RowOperands:
         ]
 
 
-def _merge(sizes: Sequence[int], strided: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
+def merge(sizes: Sequence[int], strided: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
     """Return the merged extents, innermost first, and the dimension whose stride each one takes."""
     extents: list[int] = []
     dims: list[int] = []

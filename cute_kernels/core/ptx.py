@@ -37,6 +37,19 @@ def rsqrt(x: Float32) -> Float32:
     return _instruction(Float32, "rsqrt.approx.f32 $0, $1;", x)
 
 
+def sqrt(x: Float32, *, exact: bool = True) -> Float32:
+    return _instruction(Float32, f"sqrt.{'rn' if exact else 'approx'}.f32 $0, $1;", x)
+
+
+def reciprocal(x: Float32) -> Float32:
+    """Within a unit in the last place, subnormals included."""
+    return _instruction(Float32, "rcp.approx.f32 $0, $1;", x)
+
+
+def log2(x: Float32) -> Float32:
+    return _instruction(Float32, "lg2.approx.f32 $0, $1;", x)
+
+
 def larger(a: Float32, b: Float32 | float, *, spread_nan: bool = False) -> Float32:
     return _instruction(Float32, f"max{'.NaN' if spread_nan else ''}.f32 $0, $1, $2;", a, Float32(b))
 
@@ -76,3 +89,13 @@ def prefetch_to_l2(address: Int64, size: Int32) -> None:
     """Both arguments are multiples of 16 bytes. Needs sm_90."""
     operands = [address.ir_value(), size.ir_value()]
     llvm.inline_asm(None, operands, "cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r", has_side_effects=True)
+
+
+def prefetch_line_to_l2(address: Int64) -> None:
+    llvm.inline_asm(None, [address.ir_value()], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
+
+
+def copy_to_shared(target: Int32, source: Int64, size: Int32) -> None:
+    """Start copying the first `size` bytes of an aligned vector. The rest become zeros."""
+    operands = [target.ir_value(), source.ir_value(), size.ir_value()]
+    llvm.inline_asm(None, operands, "cp.async.cg.shared.global [$0], [$1], 16, $2;", "r,l,r", has_side_effects=True)

@@ -19,6 +19,10 @@ class Reduction(NamedTuple):
     vector: int
     accumulators: int
     inputs: int
+    # A wider row does not stay in registers, and is read twice.
+    most_values: int = 16384
+    # Whether the sum of the inputs is an output too.
+    stores_its_sum: bool = False
 
 
 class Stage:

@@ -15,8 +15,12 @@ from cute_kernels.core.numbers import fragment_of, words
 from cute_kernels.core.operands import VECTOR_BYTES, Rows, global_pointer
 
 
-def ceil_div(count: Any, size: int) -> Any:
+def ceil_div(count: Any, size: Any) -> Any:
     return (count + (size - 1)) // size
+
+
+def power_of_two_at_least(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,28 @@ class Lane:
         # Offsets of swizzled scales reach eight times the column.
         return replace(self, span=Int32(span) if self.tile.width < 2**27 else Int64(span))
 
+    def at_row(self, row: Int64, row_count: Int64) -> "Lane":
+        return replace(self, row=row, row_count=row_count)
+
     def each_span(self, body: Callable[["Lane"], None]) -> None:
         repeat(Int32(0), self.tile.spans, 1, lambda span: body(self.at_span(span)))
+
+    def in_two_passes(
+        self,
+        load: Callable[["Lane"], Any],
+        first: Callable[[Any], None],
+        between: Callable[[], Any],
+        second: Callable[["Lane", Any, Any], None],
+    ) -> None:
+        """Go over the row twice, loading it again only if it is too wide for registers."""
+        if self.tile.spans == 1:
+            loaded = load(self)
+            first(loaded)
+            second(self, loaded, between())
+        else:
+            self.each_span(lambda part: first(load(part)))
+            found = between()
+            self.each_span(lambda part: second(part, load(part), found))
 
     @property
     def has_row(self) -> Any:
@@ -141,7 +165,7 @@ class Lane:
                         self.has_row & inside, functools.partial(cute.autovec_copy, fragment_of(vector, Uint32), target)
                     )
 
-    def prefetch(self, rows: Rows, packing: int = 1, ahead: int = 0) -> None:
+    def prefetch(self, rows: Rows, packing: int = 1, ahead: Any = 0) -> None:
         """Start this span on its way to L2. That is safe while an earlier kernel may still write it."""
         item_bytes = rows.operand.dtype.itemsize
         span_bytes, row_bytes = (count // packing * item_bytes for count in (self.tile.span, self.tile.width))
@@ -176,3 +200,26 @@ def copy_where(atom: cute.CopyAtom, source: cute.Tensor, target: cute.Tensor, in
     for index, flag in enumerate(inside):
         predicate[index] = cutlass.Boolean(flag)
     cute.copy(atom, source, target, pred=predicate)
+
+
+def _copy_vector(fragment: cute.Tensor, address: Int64, inside: Any, *, stores: bool) -> None:
+    dtype, count = fragment.element_type, cute.size(fragment)
+    access_bytes = min(count * dtype.width // 8, VECTOR_BYTES)
+    accesses = count * dtype.width // (8 * access_bytes)
+    atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), dtype, num_bits_per_copy=8 * access_bytes)
+    layout = cute.make_layout(((count // accesses, accesses),))
+    memory = cute.make_tensor(global_pointer(dtype, address, access_bytes), layout)
+    registers = shaped_like(fragment, memory)
+    copy_where(atom, *((registers, memory) if stores else (memory, registers)), [inside] * accesses)
+
+
+def load_vector(dtype: Any, address: Int64, count: int, inside: Any = True, padding: float = 0.0) -> cute.Tensor:
+    """`count` is a power of two, and the address is aligned to those values' size or to 16 bytes."""
+    fragment = cute.make_rmem_tensor(count, dtype)
+    fragment.fill(padding)
+    _copy_vector(fragment, address, inside, stores=False)
+    return fragment
+
+
+def store_vector(fragment: cute.Tensor, address: Int64, inside: Any = True) -> None:
+    _copy_vector(fragment, address, inside, stores=True)

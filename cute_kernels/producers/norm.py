@@ -1,9 +1,4 @@
-"""RMSNorm, with or without a residual.
-
-The order of summing depends on the row's width and dtype alone. The row is dealt out in 16-byte vectors to a fixed
-number of accumulators, each takes its values in order by FMA, and the accumulators are added `pairwise`. A thread
-whose chunk is several vectors holds that many neighbouring accumulators, so every encoder gets the same bits.
-"""
+"""RMSNorm, with or without a residual."""
 
 import operator
 from collections.abc import Sequence
@@ -14,13 +9,11 @@ from cutlass import Float32, cute
 
 from cute_kernels.core import ptx
 from cute_kernels.core.control import when
-from cute_kernels.core.numbers import elements, narrow, pairwise, widen
-from cute_kernels.core.operands import VECTOR_BYTES, Geometry, Role, Rows
-from cute_kernels.core.reduce import across_threads
+from cute_kernels.core.numbers import narrow, widen
+from cute_kernels.core.operands import Geometry, Role, Rows
+from cute_kernels.core.reduce import RowSums, row_order
 from cute_kernels.core.stages import Emit, Producer, Reduction
-from cute_kernels.core.tile import Lane, ceil_div
-
-_WIDEST_CHUNK, _MOST_ACCUMULATORS = 16, 512
+from cute_kernels.core.tile import Lane
 
 
 @dataclass(frozen=True)
@@ -34,10 +27,7 @@ class RmsNorm(Producer):
     def reduction(self, geometries: Sequence[Geometry | None]) -> Reduction | None:
         rows = [geometry for geometry in geometries[:2] if geometry is not None]
         dtype, shape = rows[-1][:2]
-        vector = VECTOR_BYTES // dtype.itemsize
-        # About three vectors each, but enough of them for the widest chunk that any encoder takes.
-        accumulators = 1 << (ceil_div(shape[-1], 3 * vector) - 1).bit_length()
-        return Reduction(vector, min(max(accumulators, _WIDEST_CHUNK // vector), _MOST_ACCUMULATORS), len(rows))
+        return row_order(shape[-1], dtype, len(rows))._replace(stores_its_sum=len(rows) > 1)
 
     def prefetch(self, lane: Lane, ahead: int, x: Rows, residual: Rows | None, weight: Rows | None, *rest: Any) -> None:
         lane.prefetch(x, ahead=ahead)
@@ -59,9 +49,7 @@ class RmsNorm(Producer):
         weight_offset: Float32,
     ) -> None:
         tile, row = lane.tile, h or x
-        vector = VECTOR_BYTES // row.operand.dtype.itemsize
-        sums = cute.make_rmem_tensor(tile.chunk // vector, Float32)
-        sums.fill(0.0)
+        sums, offset = RowSums(add_square, 1, tile, row.operand.dtype), weight_offset if self.has_offset else None
 
         def load(part: Lane) -> list[cute.Tensor]:
             fragments = part.load(x)
@@ -70,37 +58,45 @@ class RmsNorm(Producer):
                 part.store(h, fragments)
             return fragments
 
-        def accumulate(fragments: Sequence[cute.Tensor]) -> None:
-            for fragment in fragments:
-                for index, value in enumerate(widen(fragment)):
-                    sums[index // vector] = ptx.fma(value, value, sums[index // vector])
-
-        def reciprocal_rms() -> Float32:
-            total = across_threads(operator.add, pairwise(operator.add, elements(sums)), tile.threads, tile.rows)
-            return ptx.rsqrt(ptx.fma(total, 1 / tile.width, eps))
-
-        def weighted(fragments: Sequence[cute.Tensor], weights: Sequence[cute.Tensor] | None) -> list[list[Float32]]:
-            if weights is None:
-                return [widen(fragment) for fragment in fragments]
-            factors = [[w + weight_offset if self.has_offset else w for w in widen(step)] for step in weights]
-            return [list(map(operator.mul, widen(step), own)) for step, own in zip(fragments, factors, strict=True)]
-
-        def finish(part: Lane, products: Sequence[Sequence[Float32]], rstd: Float32) -> None:
-            emit(part, [narrow([value * rstd for value in step], dtype) for step in products])
-
         if tile.spans == 1:
             # Loads cannot pass the store of h, so with a residual the weights must come first.
             weights = None if h is None else weight and lane.load(weight)
             fragments = load(lane)
             weights = weights or (weight and lane.load(weight))
-            accumulate(fragments)
+            sums.add(fragments)
             # Weighting first frees the weights' registers, and fills the wait for the sum.
-            finish(lane, weighted(fragments, weights), reciprocal_rms())
-        else:
-            # Too wide for registers. The sum's barrier makes it safe to read back the h that a neighbour stored.
-            lane.each_span(lambda part: accumulate(load(part)))
-            rstd = reciprocal_rms()
-            lane.each_span(lambda part: finish(part, weighted(part.load(row), weight and part.load(weight)), rstd))
+            products = weighted(fragments, weights, offset)
+            emit(lane, scaled(products, reciprocal_rms(sums.totals()[0], tile.width, eps), dtype))
+            return
+
+        def finish(part: Lane) -> None:
+            emit(part, scaled(weighted(part.load(row), weight and part.load(weight), offset), rstd, dtype))
+
+        # Too wide for registers. The sum's barrier makes it safe to read back the h that a neighbour stored.
+        lane.each_span(lambda part: sums.add(load(part)))
+        rstd = reciprocal_rms(sums.totals()[0], tile.width, eps)
+        lane.each_span(finish)
+
+
+def add_square(sums: Sequence[Float32], value: Float32) -> list[Float32]:
+    return [ptx.fma(value, value, sums[0])]
+
+
+def reciprocal_rms(squares: Float32, width: int, eps: Float32) -> Float32:
+    return ptx.rsqrt(ptx.fma(squares, 1 / width, eps))
+
+
+def weighted(
+    fragments: Sequence[cute.Tensor], weights: Sequence[cute.Tensor] | None, offset: Float32 | None
+) -> list[list[Float32]]:
+    if weights is None:
+        return [widen(fragment) for fragment in fragments]
+    factors = [[w if offset is None else w + offset for w in widen(step)] for step in weights]
+    return [list(map(operator.mul, widen(step), own)) for step, own in zip(fragments, factors, strict=True)]
+
+
+def scaled(products: Sequence[Sequence[Float32]], rstd: Float32, dtype: Any) -> list[cute.Tensor]:
+    return [narrow([value * rstd for value in step], dtype) for step in products]
 
 
 def _add(x: cute.Tensor, residual: cute.Tensor) -> cute.Tensor:

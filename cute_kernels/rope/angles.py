@@ -41,6 +41,14 @@ def _load(dtype: torch.dtype, alignment: int, address: Int64, offset: Any, count
     return fragment
 
 
+def position_of(
+    dtype: torch.dtype | None, address: Sequence[Int64], strides: Sequence[Int64], token: Token
+) -> Int64 | None:
+    if dtype is None:
+        return None
+    return Int64(_load(dtype, dtype.itemsize, address[0], token.batch * strides[0] + token.index * strides[1], 1)[0])
+
+
 @dataclass(frozen=True)
 class Table:
     dtype: torch.dtype

@@ -15,7 +15,7 @@ from cute_kernels.core.control import await_earlier_kernels, keep_loads_together
 from cute_kernels.core.numbers import ELEMENT_TYPES, narrow, widen
 from cute_kernels.core.operands import VECTOR_BYTES, global_pointer
 from cute_kernels.core.tile import ceil_div, shaped_like
-from cute_kernels.rope.angles import Angles, Computed, Table, Token
+from cute_kernels.rope.angles import Angles, Computed, Table, Token, position_of
 from cute_kernels.runtime.device import Architecture
 
 _BLOCK_THREADS = 128
@@ -52,6 +52,8 @@ class RopeKernel:
     head_dim: int
     pairs: int
     interleaved: bool
+    # By the opposite angle, as gradients do.
+    turns_back: bool
     in_place: bool
     # Elements in one access. At 1 the columns may have any stride.
     vector: int
@@ -114,12 +116,17 @@ class RopeKernel:
                 when(exists[step], functools.partial(ptx.prefetch_to_l2, sources[step].address, size))
 
         def work() -> None:
-            token = Token(batch, index, self._position(given, batch, index))
+            token = Token(batch, index, None)
+            position = position_of(self.position_dtype, given.position_address, given.position_strides, token)
             fragments = [self._load(exists[step], sources[step], lane) for step in steps]
             keep_loads_together()
             count, angle_arguments = self.pairs_per_thread, (*given.angle_addresses, *given.angle_arguments)
-            angles = self.source.angles(angle_arguments, token, lane * count, count, self.pairs)
+            angles = self.source.angles(
+                angle_arguments, token._replace(position=position), lane * count, count, self.pairs
+            )
             angles = angles._replace(cos=[select(angles.known, cos, Float32(math.nan)) for cos in angles.cos])
+            if self.turns_back:
+                angles = angles._replace(sin=[-sin for sin in angles.sin])
             for step in steps:
                 target = sources[step] if self.in_place else self._head(given, 2, batch, index, step, group)
                 when(exists[step], functools.partial(self._store_turned, fragments[step], angles, target, lane))
@@ -146,15 +153,6 @@ class RopeKernel:
         q, k = head_in(q_place, number), head_in(q_place + 1, number - self.q_heads)
         column_bytes = select(in_q, q.column_bytes, k.column_bytes) if self.vector == 1 else self.dtype.itemsize
         return _Head(select(in_q, q.address, k.address), column_bytes)
-
-    def _position(self, given: _Arguments, batch: Int64, index: Int64) -> Int64 | None:
-        if self.position_dtype is None:
-            return None
-        dtype, (address,), (length, token_count) = self.position_dtype, given.position_address, given.counts
-        layout = cute.make_layout((token_count, length), stride=tuple(given.position_strides))
-        return Int64(
-            cute.make_tensor(global_pointer(ELEMENT_TYPES[dtype], address, dtype.itemsize), layout)[batch, index]
-        )
 
     def _columns(self, head: _Head, first: Int32, shape: tuple[int, ...], stride: tuple[int, ...]) -> cute.Tensor:
         """`first` is a multiple of the vector, and `stride` counts columns."""

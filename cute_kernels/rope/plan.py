@@ -12,13 +12,13 @@ from cute_kernels.rope.kernel import RopeKernel
 from cute_kernels.runtime import cache, device
 
 
-def _head_strides(geometry: Geometry) -> list[int]:
+def head_strides(geometry: Geometry) -> list[int]:
     dtype, shape, strides, _ = geometry
     by_batch, by_token = (strides[0], strides[2]) if len(shape) == 4 else (0, strides[0])
     return [stride * dtype.itemsize for stride in (by_batch, by_token, strides[1], strides[-1])]
 
 
-def _position_strides(geometry: Geometry | None, length: int) -> tuple[int, int]:
+def position_strides(geometry: Geometry | None, length: int) -> tuple[int, int]:
     if geometry is None:
         return 0, 0
     _, shape, strides, _ = geometry
@@ -27,7 +27,7 @@ def _position_strides(geometry: Geometry | None, length: int) -> tuple[int, int]
     return 0 if shape[0] == length else length * strides[0], strides[0]
 
 
-def _source(name: str, tables: Sequence[Any]) -> tuple[Table | Computed, list[int]]:
+def angle_source(name: str, tables: Sequence[Any]) -> tuple[Table | Computed, list[int]]:
     if name == "computed":
         return Computed(tables[0][0], alignment(tables[0])) if tables[0] else Computed(None, VECTOR_BYTES), []
     arguments = []
@@ -38,7 +38,13 @@ def _source(name: str, tables: Sequence[Any]) -> tuple[Table | Computed, list[in
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    geometries: tuple[Any, ...], source_name: str, pairs: int, interleaved: bool, in_place: bool, device_index: int
+    geometries: tuple[Any, ...],
+    source_name: str,
+    pairs: int,
+    interleaved: bool,
+    turns_back: bool,
+    in_place: bool,
+    device_index: int,
 ) -> tuple[Callable[..., None], list[int]]:
     heads, positions, tables = geometries[:4], geometries[4], geometries[5:]
     dtype, shape = heads[0][:2]
@@ -46,7 +52,7 @@ def _plan(
     q_heads, k_heads, head_dim = shape[1], heads[1][1][1], shape[-1]
     present = [geometry for geometry in heads if 0 not in geometry[1]]
     vector = math.gcd(min(map(alignment, present)) // dtype.itemsize, head_dim, 2 * pairs if interleaved else pairs)
-    source, source_arguments = _source(source_name, tables)
+    source, source_arguments = angle_source(source_name, tables)
     few = batch * length * (q_heads + k_heads) * head_dim < tiling.FEW_VALUES
     kernel = RopeKernel(
         architecture=device.architecture(device_index),
@@ -56,16 +62,17 @@ def _plan(
         head_dim=head_dim,
         pairs=pairs,
         interleaved=interleaved,
+        turns_back=turns_back,
         in_place=in_place,
         vector=vector if all(map(has_dense_rows, present)) else 1,
         position_dtype=positions and positions[0],
         source=source,
         heads_per_thread=tiling.heads_per_thread(q_heads + k_heads, interleaved, isinstance(source, Computed), few),
     )
-    strides = [stride for geometry in heads for stride in _head_strides(geometry)]
+    strides = [stride for geometry in heads for stride in head_strides(geometry)]
     return cache.load(kernel), [
         *strides,
-        *_position_strides(positions, length),
+        *position_strides(positions, length),
         length,
         batch * length,
         *source_arguments,
@@ -77,6 +84,7 @@ def launch(
     outputs: tuple[torch.Tensor, torch.Tensor] | None,
     positions: torch.Tensor | None,
     interleaved: bool,
+    turns_back: bool,
     angles: tuple[str, int, tuple[Any, ...], tuple[float, ...]],
 ) -> device.Launch | None:
     """Without `outputs`, work in place. Return the launch, unless there was none or it took copies.
@@ -97,11 +105,14 @@ def launch(
             outputs,
             positions,
             interleaved,
+            turns_back,
             (source_name, pairs, tuple(t.contiguous() for t in tables), scalars),
         )
         return None
     tensors = (*inputs, *(outputs or inputs), positions, *tables)
-    function, arguments = _plan(describe(tensors), source_name, pairs, interleaved, not outputs, inputs[0].get_device())
+    function, arguments = _plan(
+        describe(tensors), source_name, pairs, interleaved, turns_back, not outputs, inputs[0].get_device()
+    )
     if source_name == "computed":
         base, scale = scalars
         scalars = base ** (-1 / pairs), scale

@@ -40,6 +40,11 @@ def architecture(device_index: int) -> Architecture:
     return Architecture(10 * major + minor)
 
 
+@functools.cache
+def multiprocessors(device_index: int) -> int:
+    return torch.cuda.get_device_properties(device_index).multi_processor_count
+
+
 class Launch(NamedTuple):
     """A compiled launcher takes a stream and one tuple: the addresses of `tensors`, and then `arguments`."""
 
