@@ -85,8 +85,8 @@ def launch(
         grad.zero_()
     if not any(x.numel() for x in heads):
         return None
-    given = *heads, *weights, *outputs, *(grads or [None] * 4), *angles[:2]
-    tensors = [None if tensor is None else with_dense_rows(tensor) for tensor in given] + [angles[2]]
+    given: list[Any] = [*heads, *weights, *outputs, *(grads or (None,) * 4), *angles[:2]]
+    tensors: list[Any] = [*(None if tensor is None else with_dense_rows(tensor) for tensor in given), angles[2]]
     made = _plan(describe(tensors), interleaved, *scalars, heads[0].get_device()).run(tensors)
     for output, written in zip(outputs, tensors[_OUTPUT:], strict=False):
         if written is not output:

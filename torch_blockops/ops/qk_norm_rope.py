@@ -117,8 +117,8 @@ def _gradients(
     heads, weights, of_tables = (q, k), (q_weight, k_weight), []
     grads = [torch.zeros_like(x) if grad is None else grad for grad, x in zip(given, heads, strict=True)]
     if torch.is_grad_enabled() or any(needs_grad[4:]):
-        inputs = _normalized(heads, weights, eps, offset)
-        turned = table_gradients(interleaved, needs_grad[2:], *inputs, cos, sin, positions, *grads)
+        normal_q, normal_k = _normalized(heads, weights, eps, offset)
+        turned = table_gradients(interleaved, needs_grad[2:], normal_q, normal_k, cos, sin, positions, *grads)
         results, of_tables = _norm_gradients(turned[:2], heads, weights, eps, offset), list(turned[2:])
     else:
         results = _OPS._qk_norm_rope_backward.default(
