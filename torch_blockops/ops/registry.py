@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from torch_blockops import backend
 from torch_blockops.ops.replay import MISS, Replayer
 
 _LIBRARY = torch.library.Library("blockops", "DEF")
+OPS: list[torch._ops.OpOverload] = []
 # By op: makes the `Call` for its arguments.
 CHECKERS: dict[str, Callable[..., "Call"]] = {}
 _REPLAYERS: dict[str, Replayer] = {}
@@ -76,6 +78,27 @@ class _Recorded(torch.autograd.Function):
         return (None, None, *grads, *[None] * len(needs_grad))[: 2 + len(needs_grad)]
 
 
+class _RecordedInTransform(torch.autograd.function._SingleLevelFunction):
+    """`torch.func` sends an op to autograd once for each nested `grad`, and each visit records for that one alone."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Outputs], *args: Any) -> Outputs:
+        def run_for_outer_transforms(*args: Any) -> Outputs:
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+                return run(*args)
+
+        return _Recorded.forward(ctx, run_for_outer_transforms, *args)
+
+    backward = staticmethod(_Recorded.backward)
+
+
+def _record(*args: Any) -> Outputs:
+    if not torch._C._are_functorch_transforms_active():
+        return _Recorded.apply(*args)
+    with enable_single_level_autograd_function():
+        return _RecordedInTransform.apply(*args)  # type: ignore[attr-defined]
+
+
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     """Call an op with all its arguments. A repeated CUDA call skips the dispatcher, unless something is watching."""
     if not (
@@ -89,7 +112,7 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
     return getattr(torch.ops.blockops, name).default(*args, **kwargs)
 
 
-def _never_traced(kernel: Callable[..., Outputs]) -> Callable[..., Outputs]:
+def never_traced(kernel: Callable[..., Outputs]) -> Callable[..., Outputs]:
     """Where Dynamo skips a caller's frame, it would compile the frames below. This stops that at no cost a call."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
@@ -116,6 +139,7 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
                 raise TypeError(f"blockops.{name}: {argument} is None, but must be a tensor")
         return make_call(name, *args, **kwargs)
 
+    OPS.append(op)
     CHECKERS[name] = bind
 
     replayer = _REPLAYERS[name] = Replayer(op._schema)
@@ -141,7 +165,7 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
     # Written out because `register_autograd` refuses ops that mutate, and always takes a second trip through the
     # dispatcher, which costs a small call about as much host time as its launch.
     def first_with_autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
-        if _has_tangent(args) and (differentiable or replayer.mutated):
+        if _has_tangent(args) and (differentiable or replayer.mutated or name.endswith("_backward")):
             raise NotImplementedError(f"blockops.{name} has no forward-mode derivative; use backward mode")
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             if replayer.mutated:
@@ -151,17 +175,21 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
                 )
             if differentiable:
                 run = functools.partial(below_autograd, keyset, **kwargs)
-                return _Recorded.apply(run, functools.partial(bind, **kwargs), *args)
+                return _record(run, functools.partial(bind, **kwargs), *args)
         elif (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId() == torch._C.DispatchKey.CUDA:
             # Called from here, it records the thread's dispatch keys as the next such call will have them.
             return first_on_cuda(*args, **kwargs)
-        return below_autograd(keyset, *args, **kwargs)
+        outputs = below_autograd(keyset, *args, **kwargs)
+        if replayer.mutated:
+            # A wrapper such as DTensor has a version of its own, which the kernel never sees.
+            torch.autograd.graph.increment_version([args[place] for place in replayer.mutated])
+        return outputs
 
     def autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
         outputs = replayer.replay(args, kwargs)
         return first_with_autograd(keyset, *args, **kwargs) if outputs is MISS else outputs
 
-    _LIBRARY.impl(name, _never_traced(reference), "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, _never_traced(cuda), "CUDA")
-    _LIBRARY.impl(name, _never_traced(autograd), "Autograd", with_keyset=True)
+    _LIBRARY.impl(name, never_traced(reference), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, never_traced(cuda), "CUDA")
+    _LIBRARY.impl(name, never_traced(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(op, lambda *args, **kwargs: bind(*args, **kwargs).allocate(), lib=_LIBRARY)
