@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Submodules and `cute_kernels` are internal.
 """
 
+from torch_blockops import interop as _interop  # noqa: F401  (registers the rules for autocast, vmap and DTensor)
 from torch_blockops import ops as _ops  # noqa: F401  (registers the operators)
 from torch_blockops.functional.activation import swiglu
 from torch_blockops.functional.block_scaled import dequantize_block_scaled, quantize_block_scaled

@@ -1,0 +1,372 @@
+"""What each of the two processes of test_sharding.py runs: `sharded_checks.py DEVICE RANK FOLDER`.
+
+Each rank also computes the whole result alone, and compares its own shard with that.
+"""
+
+import copy
+import datetime
+import functools
+import json
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from samples import MUTATED, POOLS, make_inputs
+from tensors import FP32, map_tensors
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
+from verify import as_tuple, assert_same_bits
+
+import torch_blockops as ops
+import torch_blockops.nn
+from torch_blockops.ops.registry import Call
+
+SWIZZLED, COLUMN, SQUARE = dict(scale_layout="swizzled"), dict(scale_layout="column"), dict(block="128x128")
+PACKED = dict(scale_format="ue8m0")
+# An op, its first argument's shape, the dimensions of it that can stay sharded, and options. Odd sizes shard unevenly.
+CASES = [
+    ("rms_norm", (3, 5, 128), (0, 1), {}),
+    ("rms_norm", (3, 128), (0,), dict(weight=None)),
+    ("fused_add_rms_norm", (3, 5, 128), (0, 1), dict(weight_offset=1.0)),
+    ("fused_add_rms_norm_inplace", (3, 5, 128), (0, 1), {}),
+    ("swiglu", (3, 256), (0, 1), {}),
+    ("lp_normalize", (3, 5, 128), (0, 2), dict(p=1, dim=1)),
+    ("lp_normalize", (3, 5, 128), (0, 1), dict(p=1, dim=-1)),
+    ("l2_normalize_faithful", (3, 128), (0,), {}),
+    *[(name, (3, 5, 4), (0, 1), {}) for name in POOLS],
+    ("apply_rope", (3, 4, 5, 128), (0, 1, 2), dict(inv_freq=FP32)),
+    ("apply_rope", (5, 4, 128), (0, 1), dict(k_heads=1)),
+    ("apply_rope_inplace", (3, 4, 5, 128), (0, 1, 2), {}),
+    ("apply_rope_table", (3, 4, 5, 128), (0, 1, 2), dict(positions=None)),
+    ("apply_rope_table_inplace", (5, 4, 128), (0, 1), {}),
+    ("qk_norm_rope", (3, 4, 5, 128), (0, 1, 2), {}),
+    ("qk_norm_rope", (5, 4, 128), (0, 1), dict(k_heads=1, positions=None)),
+    ("nvfp4_global_scale", (4, 128), (), {}),
+    ("quantize_block_scaled", (4, 128), (), {}),
+    ("quantize_mxfp8", (3, 96), (0,), {}),
+    ("rms_norm_mxfp4", (3, 5, 128), (0, 1), {}),
+    ("swiglu_fp8", (3, 256), (0, 1), {}),
+    ("fused_add_rms_norm_nvfp4", (3, 5, 128), (0, 1), {}),
+    ("fused_add_rms_norm_fp8", (4, 6, 128), (0,), COLUMN),
+    ("quantize_fp8_transposed", (6, 256), (1,), COLUMN),
+    ("quantize_fp8_dual", (256, 130), (0,), {}),
+    ("quantize_fp8_dual", (3, 130, 256), (0, 2), SQUARE),
+    *[
+        (f"{direction}_{format}", *case)
+        for direction in ("quantize", "dequantize")
+        for format, *case in [
+            ("nvfp4", (3, 5, 96), (0, 1, 2), {}),
+            ("mxfp4", (2, 128, 64), (0, 1, 2), {}),
+            ("mxfp4", (2, 128, 64), (0,), SWIZZLED),
+            ("mxfp4", (128, 64), (), SWIZZLED),
+            ("fp8", (5, 256), (0, 1), COLUMN),
+            ("fp8", (1, 6, 256), (1, 2), COLUMN),
+            ("fp8", (3, 2, 384), (), COLUMN),
+            ("fp8", (6, 256), (0,), PACKED),
+            ("fp8", (3, 256, 130), (0, 1), SQUARE | COLUMN),
+            ("fp8", (130, 1024), (1,), SQUARE | COLUMN | PACKED),
+        ]
+    ],
+]
+# Their order of summing may follow the shape.
+INEXACT = (*POOLS, "lp_normalize")
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+class Collectives(TorchDispatchMode):
+    """Lists the collectives that DTensor starts."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if function.namespace in ("_c10d_functional", "_dtensor") and function._opname[0] not in "w_":
+            self.names.append(function._opname.split("_tensor")[0].removesuffix("_into"))
+            if args[0].element_size() == 1:  # Gloo has no FP8.
+                moved = function(args[0].view(torch.uint8), *args[1:])
+                return torch.ops._c10d_functional.wait_tensor(moved).view(args[0].dtype)
+        return function(*args, **(kwargs or {}))
+
+
+def own_part(tensor, mesh, placements):
+    for axis, placement in enumerate(placements):
+        if placement.is_shard():
+            tensor = tensor.chunk(mesh.size(axis), placement.dim)[mesh.get_local_rank(axis)]
+    return tensor
+
+
+def spread(tensor, mesh, *placements):
+    local = own_part(tensor.detach(), mesh, placements).clone(memory_format=torch.contiguous_format)
+    whole = dict(shape=tensor.shape, stride=torch.empty(tensor.shape, device="meta").stride())
+    return DTensor.from_local(local, mesh, placements, **whole).requires_grad_(tensor.requires_grad)
+
+
+def assert_equal(sharded, whole, exact=False):
+    for actual, expected in zip(as_tuple(sharded), as_tuple(whole), strict=True):
+        assert actual.shape == expected.shape
+        local = actual.to_local().detach().to("cpu", copy=True)
+        if actual.placements == (Partial(),):
+            dist.all_reduce(local)
+        expected = own_part(expected.detach().cpu(), actual.device_mesh, actual.placements)
+        if exact:
+            assert_same_bits(local, expected)
+        else:
+            torch.testing.assert_close(local, expected, rtol=1e-5, atol=1e-5 * expected.abs().max().item())
+
+
+def results(name, args, kwargs):
+    return *as_tuple(getattr(ops, name)(*args, **kwargs)), *(args[i] for i in MUTATED.get(name, ()))
+
+
+def an_op_along_every_dimension(name, shape, free, options, mesh):
+    has_gradients = "quantize" not in name and "fp" not in name and name not in MUTATED
+    args, kwargs = make_inputs(name, mesh.device_type, shape, **options, **{"dtype": FP32} if has_gradients else {})
+    learned = [i for i, t in enumerate(args[: 4 if "norm" in name else 2]) if has_gradients and t is not None]
+    for i in learned:
+        args[i].requires_grad_()
+    expected = results(name, args if learned else map_tensors(torch.clone, args), kwargs)
+    grads = [torch.randn_like(t) for t in expected if learned]
+    expected_grads = torch.autograd.grad(expected, [args[i] for i in learned], grads) if learned else ()
+
+    # Gloo gathers CPU tensors only.
+    for dim in free if mesh.device_type == "cuda" else [dim for dim, size in enumerate(shape) if size > 1]:
+
+        def placed(dim=dim):
+            """The rest is replicated, and DTensor cuts it without communication."""
+            tensors = list(map_tensors(lambda each: spread(each, mesh, Replicate()), args))
+            for i in {0, *MUTATED.get(name, ()), *([1] if "rope" in name and args[1].shape[dim] > 1 else [])}:
+                tensors[i] = spread(args[i], mesh, Shard(dim))
+            return tensors
+
+        inputs = placed()
+        if name in MUTATED and dim not in free:
+            with pytest.raises(RuntimeError, match=f"{name} cannot work in place"):
+                results(name, inputs, kwargs)
+            continue
+        with Collectives() as collectives:
+            outputs = results(name, inputs, kwargs)
+            cotangents = [spread(grad, mesh, *t.placements) for grad, t in zip(grads, outputs, strict=False)]
+            actual_grads = torch.autograd.grad(outputs, [inputs[i] for i in learned], cotangents) if learned else ()
+        assert bool(collectives.names) == (dim not in free), f"along {dim}: {collectives.names}"
+        assert_equal(actual_grads, expected_grads)
+        if dim in free:
+            assert outputs[0].placements[0].is_shard()
+            for weight_grad in [grad for grad in actual_grads if grad.ndim == 1][:1]:
+                assert weight_grad.placements == (Partial(),)
+            # No mode watches these, so on a GPU the second repeats a recorded launch.
+            for _ in range(2):
+                assert_equal(results(name, placed(), kwargs), expected, exact=name not in INEXACT)
+        assert_equal(outputs, expected, exact=name not in INEXACT)
+
+
+for _name, _shape, _free, _options in CASES:
+    _id = "-".join([_name, "x".join(map(str, _shape)), *(f"{key}={value}" for key, value in _options.items())])
+    CHECKS[_id] = functools.partial(an_op_along_every_dimension, _name, _shape, _free, _options)
+
+
+@check
+def every_form_of_positions(mesh):
+    (q, k, positions), _ = make_inputs("apply_rope", mesh.device_type, (4, 4, 6, 128), FP32)
+    for form in (positions[0], positions[:1], positions.flatten()):
+        for dim in (0, 1) if form.numel() == 24 and mesh.device_type == "cuda" else (0, 1, 2):
+            heads = [spread(t, mesh, Shard(dim)) for t in (q, k)]
+            assert_equal(ops.apply_rope(*heads, spread(form, mesh, Replicate())), ops.apply_rope(q, k, form), True)
+
+
+@check
+def an_inplace_op_bumps_the_version(mesh):
+    x, residual = (spread(t, mesh, Shard(0)) for t in make_inputs("swiglu", mesh.device_type)[0])
+    versions = x._version, residual._version
+    ops.fused_add_rms_norm_inplace(x, residual)
+    assert x._version == versions[0] and residual._version > versions[1]
+
+
+@check
+def inference_mode(mesh):
+    gate, up = make_inputs("swiglu", mesh.device_type)[0]
+    with torch.inference_mode():
+        for _ in range(2):
+            assert_equal(ops.swiglu(*(spread(t, mesh, Shard(1)) for t in (gate, up))), ops.swiglu(gate, up), True)
+
+
+CUDA_CHECKS = dict(CHECKS)
+
+
+def a_repeated_call_is_not_planned_again(mesh):
+    x, weight = make_inputs("rms_norm", "cuda")[0]
+    inputs, expected = (spread(x, mesh, Shard(0)), spread(weight, mesh, Replicate())), ops.rms_norm(x, weight)
+    ops.rms_norm(*inputs)
+    with mock.patch.object(Call, "run_on_cuda", None):
+        assert_equal(ops.rms_norm(*inputs), expected, True)
+
+
+CUDA_CHECKS["a_repeated_call_is_not_planned_again"] = a_repeated_call_is_not_planned_again
+
+
+@check
+def fp8_linear_by_tokens_and_by_outputs(mesh):
+    for outputs, sharded, placement in [(256, (0, 1), Shard(0)), (256, (2, 3), Shard(1)), (384, (2,), Replicate())]:
+        args, _ = make_inputs("fp8_linear", "cpu", (5, 256), FP32, outputs=outputs)
+        inputs = [spread(t, mesh, Shard(0) if i in sharded else Replicate()) for i, t in enumerate(args)]
+        with Collectives() as collectives:
+            product = ops.fp8_linear(*inputs, dtype=FP32)
+        assert bool(collectives.names) == placement.is_replicate()
+        assert product.placements == (placement,)
+        assert_equal(product, ops.fp8_linear(*args, dtype=FP32))
+
+
+@check
+def a_partial_input_is_summed_first(mesh):
+    terms, residual = torch.randn(2, 4, 6, 8), torch.randn(4, 6, 8)
+    x = DTensor.from_local(terms[mesh.get_local_rank()], mesh, [Partial()])
+    with Collectives() as collectives:
+        outputs = ops.fused_add_rms_norm(x, spread(residual, mesh, Shard(1)))
+    assert collectives.names == ["reduce_scatter"]
+    assert_equal(outputs, ops.fused_add_rms_norm(terms.sum(0), residual))
+
+
+@check
+def flattened_tokens_stay_sharded(mesh):
+    x = torch.randn(3, 4, 8)
+    rows, expected = (own_part(t, mesh, [Shard(1)]).flatten(0, 1) for t in (x, ops.rms_norm(x)))
+    placements = (_StridedShard(0, split_factor=3),)
+    y = ops.rms_norm(DTensor.from_local(rows, mesh, placements, shape=(12, 8), stride=(8, 1)))
+    assert y.placements == placements
+    assert_same_bits(y.to_local(), expected)
+
+
+@check
+def second_derivatives_and_learned_tables(mesh):
+    args, kwargs = make_inputs("qk_norm_rope", "cpu", (2, 4, 4, 8), FP32, positions=None)
+
+    def gradients(*args):
+        loss = sum((t**3).sum() for t in ops.qk_norm_rope(*args, **kwargs))
+        first = torch.autograd.grad(loss, args, create_graph=True)
+        return *first, *torch.autograd.grad(first[0].square().sum(), args[0])
+
+    args = [t.requires_grad_() for t in args[:6]]
+    sharded = [spread(t, mesh, Shard(0) if i < 2 else Replicate()) for i, t in enumerate(args)]
+    assert_equal(gradients(*sharded), gradients(*args))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention_norm, self.mlp_norm = torch_blockops.nn.RMSNorm(32), torch_blockops.nn.RMSNorm(32)
+        self.q, self.k, self.v, self.out, self.gate, self.up, self.down = (nn.Linear(32, 32, False) for _ in range(7))
+        self.q_weight, self.k_weight = nn.Parameter(torch.randn(8)), nn.Parameter(torch.randn(8))
+        for norm in (self.attention_norm, self.mlp_norm):
+            nn.init.normal_(norm.weight)
+
+    def gather(self, y):
+        return y.redistribute(placements=[Replicate()]) if isinstance(y, DTensor) else y
+
+    def forward(self, x, cos, sin):
+        y = self.gather(self.attention_norm(x))
+        q, k, v = (linear(y).unflatten(-1, (4, 8)).transpose(1, 2) for linear in (self.q, self.k, self.v))
+        q, k = ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, cos, sin, interleaved=False)
+        # Gated linear attention: DTensor has no rule for the CPU's softmax attention.
+        mixed = F.silu((q * k).sum(-1, keepdim=True)) * v
+        y, h = self.mlp_norm(self.out(mixed.transpose(1, 2).flatten(2)), residual=x)
+        y = self.gather(y)
+        return h + self.down(ops.swiglu(self.gate(y), self.up(y)))
+
+
+def block_and_twin():
+    """A block, its inputs, a gradient, and a copy's output after the copy's backward."""
+    block, angles = Block(), torch.randn(6, 4)
+    twin, inputs, grad = (
+        copy.deepcopy(block),
+        (torch.randn(4, 6, 32), angles.cos(), angles.sin()),
+        torch.randn(4, 6, 32),
+    )
+    expected = twin(*inputs)
+    expected.backward(grad)
+    return block, inputs, grad, twin, expected
+
+
+def parallel_block(tokens, compiled, mesh):
+    block, (x, *tables), grad, twin, expected = block_and_twin()
+    plan = dict.fromkeys(("q", "k", "v", "gate", "up"), ColwiseParallel(use_local_output=False))
+    plan |= dict.fromkeys(("out", "down"), RowwiseParallel(output_layouts=tokens, use_local_output=False))
+    if tokens.is_shard():
+        plan |= dict.fromkeys(("attention_norm", "mlp_norm"), SequenceParallel())
+    parallelize_module(block, mesh, plan)
+    for module in (block, block.attention_norm, block.mlp_norm):
+        for name, weight in module.named_parameters(recurse=False):
+            if not isinstance(weight, DTensor):
+                setattr(module, name, nn.Parameter(spread(weight, mesh, Replicate())))
+    inputs = spread(x, mesh, tokens), *(spread(table, mesh, Replicate()) for table in tables)
+
+    if compiled:
+        output = torch.compile(block, backend="aot_eager", fullgraph=True)(*inputs)
+        output.backward(spread(grad, mesh, tokens))
+    else:
+        with Collectives() as forward:
+            output = block(*inputs)
+        with Collectives() as backward:
+            output.backward(spread(grad, mesh, tokens))
+        # Megatron's count: the ops add none.
+        assert forward.names == (["all_gather", "reduce_scatter"] if tokens.is_shard() else ["all_reduce"]) * 2
+        assert backward.names == forward.names
+    assert block.q_weight.grad.placements == (Partial(),)
+    assert block.mlp_norm.weight.grad.placements == (Partial() if tokens.is_shard() else Replicate(),)
+    assert_equal([output, *(t.grad for t in block.parameters())], [expected, *(t.grad for t in twin.parameters())])
+
+
+CHECKS["tensor_parallel"] = functools.partial(parallel_block, Replicate(), False)
+CHECKS["sequence_parallel"] = functools.partial(parallel_block, Shard(1), False)
+CHECKS["sequence_parallel_compiled"] = functools.partial(parallel_block, Shard(1), True)
+
+
+@check
+def fsdp(mesh):
+    block, (x, *tables), grad, twin, expected = block_and_twin()
+    for module in (block.attention_norm, block.mlp_norm, block):
+        fully_shard(module, mesh=mesh)
+    x, grad, expected = (own_part(t, mesh, [Shard(0)]) for t in (x, grad, expected))
+    output = block(x, *tables)
+    # FSDP averages the ranks' gradients.
+    output.backward(2 * grad)
+    torch.testing.assert_close(output, expected)
+    assert_equal([t.grad for t in block.parameters()], [t.grad for t in twin.parameters()])
+
+
+def main(device, rank, folder):
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(0)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, world_size=2, rank=rank)
+    mesh, failures = DeviceMesh.from_group(dist.group.WORLD, device), {}
+    for name, function in (CUDA_CHECKS if device == "cuda" else CHECKS).items():
+        torch.manual_seed(0)
+        try:
+            function(mesh)
+            failures[name] = None
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+        (folder / f"{rank}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))

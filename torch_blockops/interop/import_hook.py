@@ -1,0 +1,39 @@
+"""Imports one module as soon as the program has imported another."""
+
+import importlib
+import sys
+from typing import Any, NamedTuple
+
+
+class _Loader(NamedTuple):
+    original: Any
+    follower: str
+
+    def create_module(self, spec: Any) -> Any:
+        return self.original.create_module(spec)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self.original
+        self.original.exec_module(module)
+        importlib.import_module(self.follower)
+
+
+class _Finder(NamedTuple):
+    leader: str
+    follower: str
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name == self.leader:
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+                if spec := finder.find_spec(name, path, target):
+                    spec.loader = _Loader(spec.loader, self.follower)  # type: ignore[assignment]
+                    return spec
+        return None
+
+
+def import_after(leader: str, follower: str) -> None:
+    if sys.modules.get(leader):
+        importlib.import_module(follower)
+    elif (finder := _Finder(leader, follower)) not in sys.meta_path:
+        # It is never removed, since another thread may be walking the list.
+        sys.meta_path.insert(0, finder)
