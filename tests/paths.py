@@ -8,6 +8,7 @@ from tensors import (
     channels_last,
     cropped,
     cropped_channels_last,
+    every_other,
     gapped,
     misaligned,
     misaligned_channels_last,
@@ -28,6 +29,7 @@ POOL_PATHS = {
     "few-long": ((1, 3, 701, 503), BF16, {}),
     "one-long": ((1, 1, 2**21 + 3), FP32, dict(layout=misaligned)),
     "many-7x7": ((43, 1001, 7, 7), BF16, {}),
+    "many-8x8": ((33, 1001, 8, 8), BF16, {}),
     "many-13x13": ((13, 1001, 13, 13), FP16, {}),
     "many-14x14": ((11, 1001, 14, 14), BF16, {}),
     "many-of-3": ((701, 1001, 3), FP32, {}),
@@ -45,6 +47,8 @@ POOL_PATHS = {
     "cropped-channels": ((3, 20, 9, 11), FP32, dict(layout=cropped_channels_last)),
     "sliced-channels": ((2, 24, 131, 127), BF16, dict(layout=sliced_channels_last)),
     "one-channel": ((3, 1, 9, 1, 11), BF16, dict(layout=channels_last)),
+    "one-strided-channel": ((3, 1, 301), FP16, dict(layout=every_other)),
+    "copied": ((3, 37, 7, 7), BF16, dict(layout=every_other)),
     "transposed": ((3, 5, 9, 11), BF16, dict(layout=transposed)),
     "permuted": ((3, 5, 2, 3, 7), BF16, dict(layout=permuted)),
 }
@@ -63,7 +67,8 @@ NORMALIZE_PATHS = {
     "inner-1001": ((2, 1001, 7), FP32, dict(dim=-2, layout=misaligned)),
     "inner-sliced": ((3, 5, 301, 24), FP16, dict(dim=2, layout=sliced)),
     "inner-cropped": ((3, 37, 5, 9), BF16, dict(dim=1, layout=cropped)),
-    "inner-looped": ((301, 1501, 8), BF16, dict(dim=1)),
+    "inner-looped": ((257, 2051, 8), BF16, dict(dim=1)),
+    "inner-split-wide": ((2, 2051, 136), FP16, dict(dim=1)),
     "inner-split": ((20001, 13), FP32, dict(dim=0)),
     "inner-of-1": ((5, 72, 1, 1), BF16, dict(dim=1)),
     "inner-channels-last": ((3, 72, 5, 7), BF16, dict(dim=1, layout=channels_last)),
@@ -80,9 +85,10 @@ NORM_BACKWARD_PATHS = {
     "many-odd-rows": ((2503, 1001), FP32, dict(weight=BF16, eps=0.5)),
     "no-weight": ((2503, 1032), FP16, dict(weight=None, residual=FP32)),
     "frozen-weight": ((37, 4099), BF16, dict(weight_needs_grad=False, layout=odd_stride)),
-    "width-16384": ((301, 16384), BF16, dict(residual=FP32)),
-    "two-passes": ((301, 16392), BF16, dict(weight=FP32, weight_offset=1.0)),
-    "two-ragged-passes": ((3, 20001), FP32, dict(weight=None, residual=None, layout=misaligned)),
+    "width-14336": ((141, 14336), BF16, {}),
+    "width-16384": ((141, 16384), BF16, dict(residual=FP32)),
+    "two-passes": ((141, 16392), BF16, dict(weight=FP32, weight_offset=1.0)),
+    "two-ragged-passes": ((141, 20001), FP32, dict(residual=None, layout=misaligned)),
 }
 
 QK_NORM_ROPE_PATHS = {

@@ -217,19 +217,17 @@ _BLOCKS = {
     "odd-int": dict(shape=(5, 127), dtype=FP32, block_size=16, encoding="int"),
     "long-blocks": dict(shape=(7, 2571), block_size=8192),
 }
+_FEWEST = {id: _ROWS[id] for id in ("bf16", "fp64")}
 _INNER = {"inner": dict(shape=(2, 37, 3, 8), dim=1), "long-inner": dict(shape=(4099, 3), dtype=FP32, dim=-2)}
-_NORMALIZE = _FEW | _INNER | {id: _ROWS[id] for id in ("transposed", "empty")}
 _POOL = {
     "bf16": {},
     "fp64": dict(dtype=FP64),
     "fp16-channels-last": dict(shape=(2, 20, 3, 5), dtype=FP16, layout=channels_last),
     "empty-maps": dict(shape=(2, 3, 0, 4)),
 }
-_QK = {id: _ROPE[id] for id in ("bf16", "fp64", "many-rows", "empty")} | {
+_QK = _FEWEST | {
     "gemma-partial": dict(shape=(5, 3, 80), pairs=10, positions=None, layout=permuted, **_NORM["gemma"]),
-    "interleaved-misaligned": dict(dtype=FP16, interleaved=True, k_heads=0, layout=misaligned),
 }
-_FEWEST = {id: _ROWS[id] for id in ("bf16", "fp64")}
 
 
 def _fused(producer, format):
@@ -265,12 +263,12 @@ _OPTIONS = {
     "quantize_block_scaled": _FEW | _BLOCKS,
     "dequantize_block_scaled": _FEW | _BLOCKS,
     **{name: _fused(*name.rsplit("_", 1)) for name in FUSED[3:]},
-    "lp_normalize": _NORMALIZE | {"l1-eps": dict(p=1, eps=100.0)},
-    "l2_normalize_faithful": _NORMALIZE,
+    "lp_normalize": _FEW | _INNER | {"l1-eps": dict(p=1, eps=100.0, layout=transposed)},
+    "l2_normalize_faithful": _FEWEST | _INNER | {"empty": _ROWS["empty"]},
     "global_avg_pool": _POOL | {"many-rows": dict(shape=(43, 1001, 7, 7))},
     "global_max_pool": _POOL | {"long-maps": dict(shape=(1, 2, 70001)), "fp16-misaligned": _ROWS["fp16-misaligned"]},
     "global_lp_pool": _POOL | {"cropped-l3": dict(shape=(2, 3, 4, 5), dtype=FP32, layout=cropped, p=3)},
-    "qk_norm_rope": _QK,
+    "qk_norm_rope": _QK | {"fp16-misaligned": dict(dtype=FP16, interleaved=True, k_heads=0, layout=misaligned)},
     "fp8_linear": {
         "bf16": {},
         "fp16-misaligned": _ROWS["fp16-misaligned"],
@@ -279,15 +277,14 @@ _OPTIONS = {
     "_rms_norm_backward": _FEWEST
     | {
         "many-rows": dict(shape=(2503, 1024), residual=FP32, **_NORM["gemma"]),
-        "wide-frozen": dict(shape=(2, 20001), dtype=FP16, residual=None, weight_needs_grad=False),
-        "no-weight": _NORM["no-weight"],
+        "wide-no-weight": dict(shape=(2, 20001), dtype=FP16, residual=None, weight=None),
         "empty": _ROWS["empty"],
     },
-    "_swiglu_backward": _FEWEST | {"fp16-transposed": dict(dtype=FP16, layout=transposed)},
-    "_lp_normalize_backward": _FEWEST | _INNER | {"l1-eps": dict(p=1, eps=100.0, layout=transposed)},
+    "_swiglu_backward": _FEWEST | {"transposed": _ROWS["transposed"]},
+    "_lp_normalize_backward": _FEWEST | {"inner-l1-eps": dict(shape=(2, 5, 8), p=1, dim=1, eps=4.0)},
     "_apply_rope_backward": _FEWEST | {"inv-freq": dict(**_COMPUTED["inv-freq"], interleaved=False, pairs=16)},
     "_apply_rope_table_backward": _FEWEST | {"interleaved-partial": _TABLE["interleaved-partial"]},
-    "_qk_norm_rope_backward": _QK,
+    "_qk_norm_rope_backward": _QK | {"empty": _ROPE["empty"]},
 }
 
 # The first sample of each op is a plain bf16 one.

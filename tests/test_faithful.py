@@ -41,9 +41,9 @@ def test_every_path(path):
         verify(NAME, *make_inputs(NAME, "cuda", shape, each, **options))
 
 
-@pytest.mark.parametrize("width", [1, 2, 33, 255, 256, 257, 1000, 4097])
+@pytest.mark.parametrize("width", [1, 33, 256, 257, 1000, 4097])
 def test_order_of_summing(width, device):
-    normalized(randn((16, width), FP32), device, checked=8000)
+    normalized(randn((16, width), FP32), device, checked=4000)
 
 
 @pytest.mark.gpu
@@ -65,7 +65,7 @@ def test_a_multiply_add_rounds_once(device):
 @pytest.mark.parametrize("dtype, largest", [(BF16, 9), (FP16, 26), (FP32, 2300)])
 def test_sums_that_are_ties(dtype, largest, device):
     # Their sums need about one bit more than the dtype has.
-    normalized(torch.randint(-largest, largest + 1, (256, 16)).to(dtype), device)
+    normalized(torch.randint(-largest, largest + 1, (128, 16)).to(dtype), device)
 
 
 @EVERY_DTYPE

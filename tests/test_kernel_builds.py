@@ -10,6 +10,9 @@ from compile_only import kernels_of
 from cute_kernels.runtime import cache, device
 
 ELF_MAGIC = b"\x7fELF"
+# The other backward ops run their forward op's kernel. These have their own, and then one that adds up partial sums.
+WEIGHT_GRADIENTS = ["_rms_norm_backward", "_qk_norm_rope_backward"]
+SAME_KERNEL = ["global_avg_pool", "global_lp_pool"]  # as global_max_pool
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -46,22 +49,22 @@ def test_a_row_with_64_bit_columns_builds(name):
 
 
 @pytest.mark.parametrize("capability", [80, 89, 100, 120])
-@pytest.mark.parametrize("name", [name for name in KERNEL_OPS if name in CORE_OPS])
+@pytest.mark.parametrize("name", [name for name in KERNEL_OPS if name in CORE_OPS and name not in SAME_KERNEL])
 def test_builds_for_other_architectures(name, capability):
     assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), capability))
 
 
-@pytest.mark.parametrize("name", BACKWARD_OPS)
+@pytest.mark.parametrize("name", WEIGHT_GRADIENTS)
 def test_backward_ops_build_for_ampere(name):
     assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), 80))
 
 
-@pytest.mark.parametrize("name", KERNEL_OPS + BACKWARD_OPS)
+@pytest.mark.parametrize("name", KERNEL_OPS + WEIGHT_GRADIENTS)
 def test_the_number_of_rows_picks_among_a_few_kernels(name):
     counts = [*range(1, 301), 2048, 16411]
     calls = (make_inputs(name, "cpu", shape_for(name, rows)) for rows in counts)
     # Rows become the width of a transposed output, whose stores follow their count modulo 4 and 16.
-    most = 4 if name in TRANSPOSING else 2
+    most = 4 if name in TRANSPOSING + WEIGHT_GRADIENTS else 2
     assert 1 <= len({kernel for call in calls for kernel in kernels_of(name, *call)}) <= most
 
 
