@@ -74,7 +74,7 @@ def table_backward(grad_by_token: Tensor, table: Tensor, positions: Tensor | Non
     # Each of the two is deterministic on its own device alone.
     if table.is_cuda:
         return zeros.index_put((rows,), grad_by_token, accumulate=True)
-    return zeros.index_add(0, rows.flatten(), grad_by_token.flatten(0, 1))
+    return zeros.index_add(0, rows.flatten(), grad_by_token.reshape(rows.numel(), table.shape[1]))
 
 
 def inv_freq_backward(grad_cos: Tensor, grad_sin: Tensor, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
