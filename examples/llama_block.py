@@ -123,7 +123,8 @@ class SplitProjection(torch.autograd.Function):
         grads = [grad.flatten(0, -2) for grad in grad_parts]
         # The casts do nothing, except after a forward pass under autocast.
         weight = weight.to(grads[0].dtype)
-        y = ops.rms_norm(h, norm_weight, ctx.eps).flatten(0, -2).to(weight.dtype)
+        # With dynamic shapes Dynamo fails on a float default that it first meets in a backward, so that one is given.
+        y = ops.rms_norm(h, norm_weight, ctx.eps, weight_offset=0.0).flatten(0, -2).to(weight.dtype)
         if torch.compiler.is_compiling():  # Inductor turns a cat into `out=`, but `out=` into a copy.
             grad_weight = torch.cat([grad.T @ y for grad in grads])
         else:

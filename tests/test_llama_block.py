@@ -143,7 +143,7 @@ def test_gradients_agree_with_twin(compiled, dtype, tolerance, device):
     block = llama.Block(llama.SMALL, device, dtype)
     step = training_step(block, inputs_of(19, device, dtype))
     backend = "inductor" if device == "cuda" else "aot_eager"
-    ours = torch.compile(block, backend=backend, fullgraph=True) if compiled else block
+    ours = torch.compile(block, backend=backend, fullgraph=True, dynamic=dtype is torch.float32) if compiled else block
     assert_near(step(ours), step(llama.Twin(block)), tolerance)
 
 
