@@ -293,6 +293,7 @@ def test_export(make, device):
 def test_first_call_in_a_cuda_graph(make):
     layer, fresh, (x, positions) = make(YARN, "cuda"), Layer(YARN).cuda(), inputs_of("cuda")
     expected = fresh(x, positions)
+    layer.norm(x, x.flip(0))  # Loads the kernel for this weight's dtype.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = layer(x, positions)

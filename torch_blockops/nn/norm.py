@@ -27,9 +27,9 @@ class RMSNorm(torch.nn.RMSNorm):
         if len(shape) == 1:
             return rms_norm(x, weight, eps) if residual is None else fused_add_rms_norm(x, residual, weight, eps)
 
-        rows, weight = x.flatten(-len(shape)), None if weight is None else weight.flatten()
+        rows, flat_weight = x.flatten(-len(shape)), None if weight is None else weight.flatten()
         if residual is None:
-            return rms_norm(rows, weight, eps).view(x.shape)
+            return rms_norm(rows, flat_weight, eps).view(x.shape)
         checks.same_shape_and_device("nn.RMSNorm", "residual", residual, "x", x)
-        y, h = fused_add_rms_norm(rows, residual.flatten(-len(shape)), weight, eps)
+        y, h = fused_add_rms_norm(rows, residual.flatten(-len(shape)), flat_weight, eps)
         return y.view(x.shape), h.view(x.shape)
