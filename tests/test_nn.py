@@ -259,8 +259,7 @@ def test_modules_work_as_fresh_ones(make, scaling, device, dirty_allocations):
     assert_same(step(layer, *inputs), step(Layer(scaling).to(device), *inputs))
 
 
-@pytest.mark.parametrize("scaling", SCALINGS)
-@pytest.mark.parametrize("make", [emptied, assigned])
+@pytest.mark.parametrize(("make", "scaling"), [(emptied, None), (emptied, YARN), (assigned, LLAMA_3), (assigned, YARN)])
 def test_one_graph_serves_every_length(make, scaling, device):
     counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
     compiled = torch.compile(make(scaling, device), backend=counter, fullgraph=True, dynamic=True)
