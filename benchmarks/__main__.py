@@ -20,8 +20,8 @@ def main() -> int:
         nargs="+",
         default=["*"],
         metavar="NAME",
-        help="groups (inference, embeddings, vision), ops, cases such as quantize_nvfp4:swizzled, "
-        "host, block or first_call; wildcards work",
+        help="groups (inference, embeddings, vision, training), ops, cases such as quantize_nvfp4:swizzled, "
+        "host, block, train_step or first_call; wildcards work",
     )
     parser.add_argument("--skip", nargs="+", default=[], metavar="NAME", help="leave these out; names as for --only")
     parser.add_argument("--tokens", nargs="+", type=int, default=[LARGE, MEDIUM, SMALL], metavar="N")

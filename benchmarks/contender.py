@@ -25,6 +25,8 @@ class Contender:
     """How many Triton kernels it tunes on its first call, each over dozens of compiles."""
     on_request: bool = False
     """Slow to build, and so left to `--all-peers`."""
+    around: Function | None = None
+    """Takes the loaded function and the inputs, and adds what cannot be compiled with it, such as a backward pass."""
 
     def load(self) -> Function:
         call = self.call
@@ -32,7 +34,9 @@ class Contender:
             # Cases share code objects. With fullgraph, passing the limit raises and never goes eager.
             torch._dynamo.config.recompile_limit = 256
             call = torch.compile(call, dynamic=False, fullgraph=True)
-        return partial(call, pkgutil.resolve_name(self.source)) if self.source else call
+        if self.source:
+            call = partial(call, pkgutil.resolve_name(self.source))
+        return partial(self.around, call) if self.around else call
 
     def arguments(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(self.arrange(*inputs)) if self.arrange else inputs

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.timing import Function
+
 EPS = 1e-5
 NORMALIZE_EPS = 1e-12
 ROPE_BASE = 500000.0
@@ -49,6 +51,12 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> t
         return torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
 
     return rotate(q), rotate(k)
+
+
+def qk_norm_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, norm: Function = rms_norm
+) -> tuple[Tensor, Tensor]:
+    return rope(norm(q, q_weight), norm(k, k_weight), cos, sin, interleaved=False)
 
 
 def l2_chain(x: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ to a multiple of 128. `quantize_nvfp4:mse` meets the peers' plain NVFP4. `fp8_li
 in cuBLAS, and has no target.
 
 The vision cases name their shape, and `lp_normalize` runs along their channels. p is 2 unless a case says otherwise.
-`l2_normalize_faithful` must have the right bits, and its peers need not."""
+`l2_normalize_faithful` must have the right bits, and its peers need not. A peer's backward gets what its forward
+would have saved, such as a norm's scale or RoPE's tables, where ours computes it again."""
 
 
 def markdown(results: Results) -> str:
@@ -120,7 +121,8 @@ def _summary_cell(timing: OpTiming) -> str:
 def _wall_lines(results: Results) -> list[str]:
     lines = []
     for timing in results.wall.values():
-        times = ", ".join(f"{name} {time:.1f} us" for name, time in timing.times.items())
+        peaks = {name: f" and {peak >> 20} MiB" for name, peak in timing.peak_bytes.items()}
+        times = ", ".join(f"{name} {time:.1f} us{peaks.get(name, '')}" for name, time in timing.times.items())
         lines.append(f"{timing.name}: {times}" + (f" ({timing.note})" if timing.note else ""))
     if call := results.first_call:
         lines.append(

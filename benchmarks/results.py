@@ -74,6 +74,7 @@ class WallTiming:
     times: dict[str, float]
     failures: dict[str, str] = field(default_factory=dict)
     note: str = ""
+    peak_bytes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass

@@ -20,11 +20,12 @@ from benchmarks.host import FirstCallJob, HostJob
 from benchmarks.ops import BuildJob, OpsJob
 from benchmarks.peers import SLOW_BUILDS
 from benchmarks.results import OURS, OpTiming, Record, Results, Setting, label
+from benchmarks.train_step import TrainStepJob
 from benchmarks.workers import Crash, Job
 
 _MOST_OP_WORKERS = 14
 _COMPILES_PER_TUNING = 8
-_OTHER_JOBS = (HostJob.name, BlockJob.name, FirstCallJob.name)
+_OTHER_JOBS = (HostJob.name, BlockJob.name, TrainStepJob.name, FirstCallJob.name)
 _PACKAGES = (
     *("torch-blockops", "torch", "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi"),
     *("flashinfer-python", "quack-kernels", "liger-kernel", "torchao"),
@@ -52,7 +53,8 @@ def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[i
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as empty_cache:
-        others = [HostJob(ours_only=peers == "none"), BlockJob(), FirstCallJob(Path(empty_cache))]
+        ours_only = peers == "none"
+        others = [HostJob(ours_only), BlockJob(), TrainStepJob(ours_only), FirstCallJob(Path(empty_cache))]
         jobs: list[Job] = [*_builds(settings, peers), *_share_out(settings, peers)]
         jobs += [job for job in others if _matches(only, job.name) and not _matches(skip, job.name)]
         crashes = workers.run(jobs, keep, log)

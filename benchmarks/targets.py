@@ -43,7 +43,7 @@ class Verdict:
 
 
 def judge(results: Results) -> list[Verdict]:
-    return [*_inference(results), *_embeddings_and_vision(results)]
+    return [*_inference(results), *_embeddings_and_vision(results), *_training(results)]
 
 
 def _inference(results: Results) -> list[Verdict]:
@@ -116,6 +116,37 @@ def _embeddings_and_vision(results: Results) -> list[Verdict]:
         Verdict("lp_normalize of channels, of copy", 0.70, _of_copy(maps("64x512x64x64"))),
         Verdict("l2_normalize_faithful, of copy", 0.85, _of_copy(rows("l2_normalize_faithful"))),
         Verdict("every Lp norm and pool over the best peer", 1 / 1.02, _speedups(timings)),
+    ]
+
+
+def _training(results: Results) -> list[Verdict]:
+    def large(*labels: str) -> list[OpTiming]:
+        return [t for t in results.ops if t.label in labels and t.setting == LARGE]
+
+    def over_inductor(timing: OpTiming) -> float | None:
+        times = [us for peer, us in timing.peers.items() if peer.startswith("Inductor")]
+        return min(times) / timing.ours if times and timing.ours else None
+
+    def memory(mode: str) -> dict[str, float | None]:
+        peaks = results.wall["train_step"].peak_bytes if "train_step" in results.wall else {}
+        ours, twin = f"ours {mode}", f"twin {mode}"
+        return {f"{ours} / {twin}": peaks[ours] / peaks[twin]} if ours in peaks and twin in peaks else {}
+
+    step = partial(_wall, results, "train_step")
+    norms = large("rms_norm_backward", "rms_norm_backward:residual")
+    others = large("swiglu_backward", "apply_rope_backward", "apply_rope_table_backward", "qk_norm_rope")
+    both_ways = _values(large("qk_norm_rope:with-backward"), over_inductor)
+    return [
+        Verdict("RMSNorm backward, of copy", 0.90, _of_copy(norms)),
+        Verdict("RMSNorm backward without a residual, over the best peer", 1.1, _speedups(large("rms_norm_backward"))),
+        Verdict("SwiGLU and RoPE backward, qk_norm_rope, of copy", 0.90, _of_copy(others)),
+        Verdict("SwiGLU and RoPE backward, qk_norm_rope, over the best peer", 1 / 1.02, _speedups(others)),
+        Verdict("qk_norm_rope with its backward, over Inductor", 1.3, both_ways),
+        Verdict("training step, eager, over the eager twin", 1.2, step("twin eager", "ours eager")),
+        Verdict("training step, eager, over Liger", 1, step("Liger", "ours eager")),
+        Verdict("training step, compiled, over the compiled twin", 1, step("twin compiled", "ours compiled")),
+        Verdict("training step's peak, eager, of the eager twin's", 0.8, memory("eager"), "<="),
+        Verdict("training step's peak, compiled, of the compiled twin's", 1, memory("compiled"), "<="),
     ]
 
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from benchmarks.results import (
     WallTiming,
 )
 from benchmarks.targets import judge
+from benchmarks.train_step import TrainStepJob
 
 
 def timing(op="rms_norm", variant="", tokens=LARGE, ours=100.0, copy=100.0, peer=100.0, group="inference", **rest):
@@ -37,6 +39,14 @@ def around(name, setting=LARGE, **bound):
     """Timings just above and just below a bound on the copy's or the peer's time."""
     ((which, us),) = bound.items()
     return [timing_of(name, setting, **{which: us + step}) for step in (0.1, -0.1)]
+
+
+def both_ways(peers):
+    return replace(timing_of("qk_norm_rope:with-backward"), peers=peers)
+
+
+def step(times, peak_bytes=None):
+    return WallTiming(TrainStepJob.name, times, peak_bytes=peak_bytes or {})
 
 
 @pytest.fixture
@@ -88,6 +98,16 @@ def results_of(*records):
         ("faithful", *around("l2_normalize_faithful:width4096", copy=85)),
         ("every Lp norm", *around("global_max_pool:1x2048x7x7", CONTIGUOUS, peer=98)),
         ("every Lp norm", *around("lp_normalize:width4096", SMALL, peer=98)),
+        ("RMSNorm backward, of copy", *around("rms_norm_backward:residual", copy=90)),
+        ("without a residual", *around("rms_norm_backward", peer=110)),
+        *(("qk_norm_rope, of copy", *around(name, copy=90)) for name in ("swiglu_backward", "apply_rope_backward")),
+        *(("qk_norm_rope, over", *around(name, peer=98)) for name in ("qk_norm_rope", "apply_rope_table_backward")),
+        ("over Inductor", *(both_ways({"Inductor": 200, "Inductor too": us, "Liger": 1}) for us in (131, 129))),
+        ("step, eager, over the eager", *(step({"ours eager": 100, "twin eager": us}) for us in (121, 119))),
+        ("over Liger", *(step({"ours eager": 100, "Liger": us}) for us in (100, 99))),
+        ("step, compiled", *(step({"ours compiled": 100, "twin compiled": us}) for us in (100, 99))),
+        ("peak, eager", *(step({}, {"ours eager": peak, "twin eager": 100}) for peak in (80, 81))),
+        ("peak, compiled", *(step({}, {"ours compiled": peak, "twin compiled": 100}) for peak in (100, 101))),
     ],
 )
 def test_targets(target, just_met, just_missed):
@@ -166,6 +186,15 @@ def test_check_accepts_our_op_and_refuses_a_lost_row(case, small_cpu_inputs):
         torch.atleast_1d(outputs[0])[-1].zero_()
         with pytest.raises(checks.WrongOutputError):
             case.verify(form, outputs, inputs)
+
+
+@pytest.mark.parametrize("name", ["rms_norm_backward", "lp_normalize_backward:width4096"])
+def test_check_refuses_a_norm_gradient_without_its_reduction(name, small_cpu_inputs):
+    case = cases.CASES[name]
+    grad_y, x, *weight = inputs = case.inputs(5)
+    scale = weight[0] / x.square().mean(-1, keepdim=True).sqrt() if weight else 1 / x.norm(dim=-1, keepdim=True)
+    with pytest.raises(checks.WrongOutputError):
+        case.verify(case.ours[0], (grad_y * scale, *case.formula(*inputs)[1:]), inputs)
 
 
 def test_only_our_faithful_norm_is_checked_to_the_bit(small_cpu_inputs):
