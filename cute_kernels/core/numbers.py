@@ -75,8 +75,10 @@ def afresh(fragment: cute.Tensor) -> cute.Tensor:
     """An equal fragment that the compiler cannot see through, so that it widens twice and keeps half the registers."""
     if fragment.element_type.width != 16 or cute.size(fragment) % 2:
         return fragment
-    zero = Uint32(cute.arch.block_idx()[1])
-    return cute.recast_tensor(fragment_of([word ^ zero for word in words(fragment)], Uint32), fragment.element_type)
+    zero, copy = Uint32(cute.arch.block_idx()[1]), cute.make_fragment_like(fragment)
+    for index, word in enumerate(words(fragment)):
+        cute.recast_tensor(copy, Uint32)[index] = word ^ zero
+    return copy
 
 
 def narrow(values: Sequence[Float32], dtype: Any) -> cute.Tensor:
