@@ -25,7 +25,6 @@ _ENOUGH_BLOCKS, _SPLIT_BLOCKS = 256, 2048
 _MOST_ROUNDS = 32
 # As many threads as a multiprocessor holds at 128 registers each.
 ROOMY_THREADS = 512
-HEAD_BLOCK, HEADS, WAVES = 128, (4, 2), 1
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ def heads_per_thread(heads: int, interleaved: bool, computes_angles: bool, few: 
 
 def resident_blocks(tile: Tile, multiprocessors: int) -> int:
     """Of a backward kernel, which may take 128 registers a thread."""
-    return multiprocessors * WAVES * max(ROOMY_THREADS // tile.block_threads, 1)
+    return multiprocessors * max(ROOMY_THREADS // tile.block_threads, 1)
 
 
 def even_share(tasks: int, most_workers: int) -> int:
@@ -122,12 +121,12 @@ def norm_backward(rows: int, width: int, order: Reduction, multiprocessors: int)
 
 def normalized_heads(width: int, order: Reduction) -> Tile:
     tile = _norm_tile(width, order, order.vector, 1)
-    return replace(tile, rows=max(HEAD_BLOCK // tile.threads, 1))
+    return replace(tile, rows=max(128 // tile.threads, 1))
 
 
 def heads_sharing_a_weight(heads: int, backward: bool, few: bool) -> int:
     """For QK-norm: how many heads one thread takes."""
-    return math.gcd(heads, 1 if few else HEADS[backward])
+    return math.gcd(heads, 1 if few else 2 if backward else 4)
 
 
 def bands_ahead(band_bytes: int) -> int:
@@ -174,12 +173,16 @@ def few_columns(values: int) -> bool:
     return values < 2 * FEW_VALUES
 
 
-def pooled_columns(count: int, height: int, width: int, vector: int) -> tuple[ColumnTile, int]:
-    """The tile, and the rounds of a part."""
-    tile = _column_tile(height, width // vector, vector, 8 if vector >= 4 else 32, 8, 256)
-    if column_blocks(tile, count, width) < _ENOUGH_BLOCKS and few_columns(count * height * width):
-        tile = _column_tile(height, width // vector, vector, 8, 2 if height <= 128 else 8, 512)
-    return tile, rounds_a_part(ceil_div(height, tile.height), column_blocks(tile, count, width))
+def summed_columns(width: int, vector: int) -> ColumnTile:
+    return _column_tile(512, width // vector, vector, 8, 8, 512)
+
+
+def pooled_columns(count: int, height: int, width: int, vector: int) -> ColumnTile:
+    """Narrow strips make more blocks, and wide ones less to combine in each, which counts in short columns."""
+    wide, narrow = (_column_tile(height, width // vector, vector, across, 8, 256) for across in (32, 8))
+    if column_blocks(narrow, count, width) < _ENOUGH_BLOCKS and few_columns(count * height * width):
+        return _column_tile(height, width // vector, vector, 8, 2 if height <= 128 else 8, 512)
+    return wide if vector < 4 or (height <= 2048 and column_blocks(wide, count, width) >= _ENOUGH_BLOCKS) else narrow
 
 
 def normalized_columns(height: int, width: int, vector: int, inputs: int, item_bytes: int, few: bool) -> ColumnTile:

@@ -60,7 +60,7 @@ class _Pooling:
         elif strides[-1] == 1:
             self._add_runs(statistic, source, geometry, few)
         else:
-            self._add_columns(statistic, source, geometry, few)
+            self.add_columns(statistic, source, geometry, few)
 
     def _output(self, statistic: Statistic, maps: int, partials: int) -> tuple[Statistic, int, torch.dtype]:
         if partials == 1:
@@ -83,7 +83,7 @@ class _Pooling:
         if partials > 1:
             self.add(replace(statistic, reads_partials=True), output, contiguous(torch.float32, (*shape[:2], partials)))
 
-    def _add_columns(self, statistic: Statistic, source: int, geometry: Geometry, few: bool) -> None:
+    def add_columns(self, statistic: Statistic, source: int, geometry: Geometry, few: bool) -> None:
         dtype, (batch, channels, *outer, height), (by_batch, _, *by_outer, by_row), address = geometry
         # Several pixels make one row, where a pixel alone would be too narrow for whole vectors.
         pixels = 1
@@ -91,13 +91,19 @@ class _Pooling:
             pixels = math.gcd(height, VECTOR_BYTES // math.gcd(VECTOR_BYTES, channels * dtype.itemsize))
         height, width = height // pixels, channels * pixels
         x = dtype, (batch, *outer, height, width), (by_batch, *by_outer, by_row * pixels, 1), address
-        tile, rounds = tiling.pooled_columns(batch * math.prod(outer), height, width, widest_vector([x]))
+        count, vector = batch * math.prod(outer), widest_vector([x])
+        # Sums of a weight's gradient are as tall as the batch allows, which must cause no compile.
+        steady = statistic.name == "sum"
+        tile = tiling.summed_columns(width, vector) if steady else tiling.pooled_columns(count, height, width, vector)
+        rounds = tiling.rounds_a_part(ceil_div(height, tile.height), tiling.column_blocks(tile, count, width))
         extent = Extent.cut(height, width, tile, rounds)
         partials = math.prod(outer) * extent.parts * pixels
         own_statistic, output, output_dtype = self._output(statistic, batch * channels, partials)
         y = contiguous(output_dtype, (batch, *outer, extent.parts, width))
         matrices, arguments = Matrices.plan(tile, [x, y], extent)
-        kernel = ColumnKernel(self.steps.architecture, own_statistic, matrices, tiling.few_columns(math.prod(x[1])))
+        kernel = ColumnKernel(
+            self.steps.architecture, own_statistic, matrices, steady or tiling.few_columns(math.prod(x[1]))
+        )
         self.steps.add(kernel, (source, output), [*arguments, float(self.map_size)])
         if partials > 1:
             self.add(replace(statistic, reads_partials=True), output, _partial_columns(batch, partials, channels))
@@ -109,9 +115,8 @@ def _partial_columns(count: int, height: int, width: int) -> Geometry:
 
 def add_column_sums(steps: Steps, source: int, shape: tuple[int, int, int], target: int, dtype: torch.dtype) -> None:
     """Add up contiguous fp32 `[count, height, width]` into `[count, width]`, in a fixed order."""
-    _Pooling(steps, target, dtype, shape[1]).add(
-        Statistic("sum", reads_partials=True), source, _partial_columns(*shape)
-    )
+    pooling = _Pooling(steps, target, dtype, shape[1])
+    pooling.add_columns(Statistic("sum", reads_partials=True), source, _partial_columns(*shape), few=True)
 
 
 @functools.lru_cache(maxsize=1024)
