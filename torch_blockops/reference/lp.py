@@ -21,7 +21,7 @@ def lp_normalize(x: Tensor, p: int, dim: int, eps: float) -> Tensor:
 def lp_normalize_backward(grad_y: Tensor, x: Tensor, p: int, dim: int, eps: float) -> Tensor:
     """Return the gradient of `x`, not yet rounded to its dtype."""
     grad, x = grad_y.to(gradient_dtype(x)), x.to(gradient_dtype(x))
-    norm = torch.linalg.vector_norm(x, p, dim, keepdim=True)
+    norm = torch.linalg.vector_norm(x.double(), p, dim, keepdim=True).to(x.dtype)
     divisor = norm.clamp_min(eps)
     y = _divided(x, divisor)
     along_y = (grad * y).sum(dim, keepdim=True).masked_fill(norm < eps, 0)

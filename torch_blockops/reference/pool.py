@@ -55,7 +55,7 @@ def lp_backward(grad_y: Tensor, x: Tensor, p: int) -> Tensor:
     grad, x = grad_y.to(gradient_dtype(x)), x.to(gradient_dtype(x))
     if p == 1 or x.numel() == 0:
         return grad * x.sign()
-    # Found again, since the power would multiply the output's rounding error.
-    norm = _norm(x, p)
+    # Found again, since the power would multiply the output's rounding error. A CPU's fp32 norm drifts when long.
+    norm = _norm(x.double() if x.is_cpu else x, p).to(x.dtype)
     ratio = x / norm.masked_fill(norm == 0, math.inf)
     return grad * (ratio if p == 2 else ratio * ratio.abs() ** (p - 2))
