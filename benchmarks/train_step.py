@@ -49,6 +49,7 @@ class TrainStepJob(Job):
             "twin compiled": torch.compile(twin, fullgraph=True, dynamic=False),
         }
         if not self._ours_only:
+            models["ours, plain autograd"] = partial(_plain_block, block)
             models["Liger"] = partial(_liger_block, block)
         expected = step(twin)
         for name, model in models.items():
@@ -67,6 +68,12 @@ class TrainStepJob(Job):
         note = f"{TOKENS} tokens; peaks are beyond the {torch.cuda.memory_allocated() >> 20} MiB held between steps"
         torch.cuda.empty_cache()
         yield WallTiming(self.name, times, self._failures, note, peaks)
+
+
+def _plain_block(block: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+    """The twin with our ops and no other change, which shows how much of the gain is theirs."""
+    activations, residual = block.mlp_activations(*inputs)
+    return F.linear(activations, block.down), residual
 
 
 def _liger_block(block: Any, x: Tensor, residual: Tensor, angles: Any) -> tuple[Tensor, Tensor]:
