@@ -43,8 +43,8 @@ class Layer(nn.Module):
         q, k, v = (project(y).unflatten(-1, (-1, HEAD_DIM)).transpose(1, 2) for project in (self.q, self.k, self.v))
         q, k = self.rope(q, k, positions)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        y, h = self.after_attention(self.out(attended), h)
-        return self.after_mlp(self.down(ops.swiglu(self.gate(y), self.up(y))), h)
+        y, h = self.after_attention(self.out(attended), residual=h)
+        return self.after_mlp(self.down(ops.swiglu(self.gate(y), self.up(y))), residual=h)
 
 
 class Llama(nn.Module):

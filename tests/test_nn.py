@@ -60,10 +60,10 @@ def test_norm_adds_a_residual(shape, residual_dtype, device):
     torch.nn.init.normal_(norm.weight)
     x = torch.randn(3, 5, 48, device=device, dtype=torch.bfloat16)
     residual = torch.randn_like(x, dtype=residual_dtype)
-    y, h = norm(x, residual)
+    y, h = norm(x, residual=residual)
     assert_same(h, x + residual)
     torch.testing.assert_close(y, torch.rms_norm(h.float(), shape, norm.weight, 0.1).bfloat16())
-    assert [part.shape for part in norm(x[:0], residual[:0])] == [(0, 5, 48)] * 2
+    assert [part.shape for part in norm(x[:0], residual=residual[:0])] == [(0, 5, 48)] * 2
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_norm_adds_a_residual(shape, residual_dtype, device):
 )
 def test_norm_refuses_other_shapes(shape, given, message):
     with pytest.raises(ValueError, match=message):
-        RMSNorm(shape, elementwise_affine=False)(*map(torch.ones, given))
+        RMSNorm(shape, elementwise_affine=False)(**dict(zip(("x", "residual"), map(torch.ones, given), strict=False)))
 
 
 def llama3_frequency(frequency, factor=8, low=1, high=4):
@@ -184,7 +184,7 @@ class Layer(torch.nn.Module):
         self.norm, self.rope = RMSNorm(64), RotaryEmbedding(64, 5e5, interleaved=False, scaling=scaling)
 
     def forward(self, x, positions):
-        return self.rope(*self.norm(x, x.flip(0)), positions)
+        return self.rope(*self.norm(x, residual=x.flip(0)), positions)
 
 
 def inputs_of(device, tokens=5):
@@ -292,7 +292,7 @@ def test_export(make, device):
 def test_first_call_in_a_cuda_graph(make):
     layer, fresh, (x, positions) = make(YARN, "cuda"), Layer(YARN).cuda(), inputs_of("cuda")
     expected = fresh(x, positions)
-    layer.norm(x, x.flip(0))  # Loads the kernel for this weight's dtype.
+    layer.norm(x, residual=x.flip(0))  # Loads the kernel for this weight's dtype.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = layer(x, positions)

@@ -10,15 +10,16 @@ from torch_blockops.ops import checks
 class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on our kernels, with the same arguments and state dict.
 
-    `norm(x)` returns the norm of `x`. `norm(x, residual)` returns `(y, h)`, where `h = x + residual` and `y` is the
-    norm of `h`. The residual has x's dtype or fp32, and `y` has x's.
+    `norm(x)` returns the norm of `x`. `norm(x, residual=r)` returns `(y, h)`, where `h = x + r` and `y` is the
+    norm of `h`. The residual has x's dtype or fp32, and `y` has x's. It is a keyword because PyTorch's
+    `SequenceParallel` silently drops every positional argument after the first.
     """
 
     @overload
-    def forward(self, x: Tensor, residual: None = None) -> Tensor: ...
+    def forward(self, x: Tensor, *, residual: None = None) -> Tensor: ...
     @overload
-    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, *, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+    def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         shape, weight, eps = self.normalized_shape, self.weight, self.eps
         if x.shape[-len(shape) :] != shape:
             raise checks.bad_shape("nn.RMSNorm", "x", x, f"[..., {', '.join(map(str, shape))}]")
