@@ -198,8 +198,8 @@ def test_launches_our_kernel_and_nothing_else(name, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     launched = [event["name"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
     assert [kernel for kernel in launched if "blockops" not in kernel] == []
-    # A reduction over all rows may take a second pass.
-    passes = 2 if name in ("nvfp4_global_scale", "_rms_norm_backward", "_qk_norm_rope_backward") else 1
+    # A reduction over all rows may take a second pass, and q's and k's weights have one each.
+    passes = {"nvfp4_global_scale": 2, "_rms_norm_backward": 2, "_qk_norm_rope_backward": 3}.get(name, 1)
     assert len(calls) <= len(launched) <= len(calls) * passes
 
 

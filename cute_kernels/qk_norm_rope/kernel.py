@@ -11,12 +11,13 @@ from cutlass import Float32, Int32, Int64, Uint64, cute
 
 from cute_kernels import tiling
 from cute_kernels.core.control import await_earlier_kernels, keep_loads_together, repeat, when
+from cute_kernels.core.numbers import ELEMENT_TYPES
 from cute_kernels.core.operands import VECTOR_BYTES, Operand, Rows
 from cute_kernels.core.reduce import RowSums
 from cute_kernels.core.tile import Lane, Tile, ceil_div
 from cute_kernels.producers import norm
 from cute_kernels.producers.norm_gradient import RowGradient, Span, store_weight_sums, zero_weight_sums
-from cute_kernels.qk_norm_rope.rotation import Rotation
+from cute_kernels.qk_norm_rope.rotation import Rotation, exchange_buffer
 from cute_kernels.rope.angles import Table, Token, position_of
 from cute_kernels.runtime.device import Architecture
 
@@ -55,6 +56,7 @@ class _Common(NamedTuple):
     slots: Int64
     eps: Float32
     offset: Float32
+    exchange: cute.Pointer
 
 
 def _take(arguments: Iterator[Any], count: int) -> list[Any]:
@@ -112,7 +114,8 @@ class QkNormRopeKernel:
             for side, own in zip(self.sides, addresses, strict=True)
         ]
         table_count = len(self.table.argument_types())
-        common = _Common(*angle_addresses, _take(arguments, 2), _take(arguments, table_count), *arguments)
+        given = *angle_addresses, _take(arguments, 2), _take(arguments, table_count), *arguments
+        common = _Common._make((*given, exchange_buffer(self.tile, ELEMENT_TYPES[self.sides[0].heads[0].dtype])))
         block = cute.arch.block_idx()[0]
         slot, group = block // self._groups, block % self._groups
 
@@ -139,7 +142,7 @@ class QkNormRopeKernel:
         position = position_of(self.position_dtype, common.position_address, common.position_strides, token)
         arguments, token = (*common.table_addresses, *common.table_arguments), token._replace(position=position)
         look_up = functools.partial(self.table.angles, arguments, token, pairs=self.pairs)
-        return Rotation(lane, self.pairs, self.interleaved, self.backward, look_up)
+        return Rotation(lane, self.pairs, self.interleaved, self.backward, look_up, common.exchange)
 
     def _forward(self, common: _Common, slot: Int32, numbers: Sequence[Int32], weight: Rows, *heads: _Heads) -> None:
         lane, (x, y) = Lane.of_block(self.tile, slot, common.token_count, 1), heads

@@ -10,7 +10,7 @@ from cute_kernels.core import ptx
 from cute_kernels.core.control import select
 from cute_kernels.core.numbers import narrow, widen
 from cute_kernels.core.operands import VECTOR_BYTES
-from cute_kernels.core.tile import Lane
+from cute_kernels.core.tile import Lane, Tile
 from cute_kernels.rope.angles import Angles
 
 
@@ -23,13 +23,24 @@ class _Piece(NamedTuple):
     partner_column: Int32
 
 
+def exchange_buffer(tile: Tile, dtype: Any) -> cute.Pointer:
+    """Where threads find their partners' values. A kernel makes one, since one for each head might not fit."""
+    return cute.arch.alloc_smem(dtype, tile.span * tile.rows, VECTOR_BYTES)
+
+
 class Rotation:
     """One thread's share of one token's angles. `look_up(first, count)` gives those of neighbouring pairs."""
 
     def __init__(
-        self, lane: Lane, pairs: int, interleaved: bool, turns_back: bool, look_up: Callable[[Int32, int], Angles]
+        self,
+        lane: Lane,
+        pairs: int,
+        interleaved: bool,
+        turns_back: bool,
+        look_up: Callable[[Int32, int], Angles],
+        exchange: cute.Pointer,
     ) -> None:
-        tile = lane.tile
+        tile, self._exchange = lane.tile, exchange
         self._lane, self._pairs, self._interleaved, self._turns_back = lane, pairs, interleaved, turns_back
         self._size = math.gcd(tile.chunk, 2 * pairs if interleaved else pairs)
         self._step_width, self._look_up = tile.threads * tile.chunk, look_up
@@ -80,11 +91,10 @@ class Rotation:
 
     def _partners_from_other_threads(self, fragments: Sequence[cute.Tensor]) -> list[list[Float32]]:
         lane, tile, dtype = self._lane, self._lane.tile, fragments[0].element_type
-        shared = cute.arch.alloc_smem(dtype, tile.span * tile.rows, VECTOR_BYTES)
 
         def at(column: Int32, count: int) -> cute.Tensor:
             offset = cute.assume(lane.row_in_block * tile.span + column, divby=count)
-            return cute.make_tensor(shared + offset, cute.make_layout(count))
+            return cute.make_tensor(self._exchange + offset, cute.make_layout(count))
 
         def read(piece: _Piece) -> list[Float32]:
             fragment = cute.make_rmem_tensor(self._size, dtype)
@@ -95,6 +105,6 @@ class Rotation:
             cute.autovec_copy(fragment, at(lane.column(step), tile.chunk))
         cute.arch.barrier()
         partners = [[value for piece in pieces for value in read(piece)] for pieces in self._pieces]
-        # The backward's loop comes round to overwrite them.
+        # The next head overwrites them.
         cute.arch.barrier()
         return partners
