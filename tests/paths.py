@@ -41,6 +41,8 @@ POOL_PATHS = {
     "long-channels": ((2, 72, 131, 127), BF16, dict(layout=channels_last)),
     "folded-channels": ((2, 3, 640, 576), BF16, dict(layout=channels_last)),
     "folded-ragged": ((3, 3, 701, 503), FP32, dict(layout=channels_last)),
+    "folded-many": ((524, 1001, 2, 2), BF16, dict(layout=channels_last)),
+    "wide-strips": ((67, 1000, 14, 14), BF16, dict(layout=channels_last)),
     "cropped": ((3, 5, 9, 11), BF16, dict(layout=cropped)),
     "cropped-long": ((1, 2, 301, 520), FP32, dict(layout=sliced)),
     "gapped": ((3, 5, 136), FP16, dict(layout=gapped)),
@@ -108,5 +110,7 @@ QK_NORM_ROPE_PATHS = {
     "unfused": ((2, 3, 5, 1032), BF16, dict(layout=permuted)),
     "many-128": ((3, 7, 1391, 128), BF16, dict(k_heads=3, weight=FP32, layout=permuted)),
     "many-heads": ((521, 32, 128), BF16, dict(k_heads=8)),
+    "many-96": ((547, 32, 96), BF16, dict(k_heads=8)),
+    "many-768": ((347, 4, 768), FP32, dict(k_heads=4)),
     "many-80": ((5501, 5, 80), FP16, dict(pairs=20, weight=FP32)),
 }

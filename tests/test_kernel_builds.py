@@ -1,6 +1,7 @@
 """Every kernel compiles, GPU or not."""
 
 import pytest
+from paths import POOL_PATHS, QK_NORM_ROPE_PATHS
 from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, SAMPLES, TRANSPOSING, make_inputs, shape_for
 
 pytest.importorskip("cutlass")
@@ -46,6 +47,18 @@ def test_a_row_with_64_bit_columns_builds(name):
     args, kwargs = make_inputs(name, "cpu", (1, 128))
     wide = [t.new_empty(1, t.shape[1] * (2**20 + 1)) if t.ndim == 2 else t for t in args]
     assert_builds(kernels_of(name, wide, kwargs))
+
+
+@pytest.mark.parametrize("name, path", [("_qk_norm_rope_backward", "many-96"), ("qk_norm_rope", "many-768")])
+def test_several_heads_a_thread_fit_in_shared_memory(name, path):
+    shape, dtype, options = QK_NORM_ROPE_PATHS[path]
+    assert_builds(kernels_of(name, *make_inputs(name, "cpu", shape, dtype, **options)))
+
+
+@pytest.mark.parametrize("path", POOL_PATHS)
+def test_a_pool_takes_a_few_launches(path):
+    shape, dtype, options = POOL_PATHS[path]
+    assert 1 <= len(kernels_of("global_max_pool", *make_inputs("global_max_pool", "cpu", shape, dtype, **options))) <= 3
 
 
 @pytest.mark.parametrize("capability", [80, 89, 100, 120])

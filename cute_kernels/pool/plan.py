@@ -86,8 +86,9 @@ class _Pooling:
     def add_columns(self, statistic: Statistic, source: int, geometry: Geometry, few: bool) -> None:
         dtype, (batch, channels, *outer, height), (by_batch, _, *by_outer, by_row), address = geometry
         # Several pixels make one row, where a pixel alone would be too narrow for whole vectors.
+        # That leaves a partial result for each of them, so doing it to partial results might never end.
         pixels = 1
-        if by_row == channels and not few:
+        if by_row == channels and not few and not statistic.reads_partials:
             pixels = math.gcd(height, VECTOR_BYTES // math.gcd(VECTOR_BYTES, channels * dtype.itemsize))
         height, width = height // pixels, channels * pixels
         x = dtype, (batch, *outer, height, width), (by_batch, *by_outer, by_row * pixels, 1), address
