@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._C._functorch import is_legacy_batchedtensor
 
 import torch_blockops as ops
 
@@ -120,12 +121,13 @@ class SplitProjection(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_parts: Tensor) -> tuple[Tensor | None, ...]:
         weight, h, norm_weight = ctx.saved_tensors
-        grads = [grad.flatten(0, -2) for grad in grad_parts]
+        grads = [grad.reshape(-1, grad.shape[-1]) for grad in grad_parts]
         # The casts do nothing, except after a forward pass under autocast.
         weight = weight.to(grads[0].dtype)
         # With dynamic shapes Dynamo fails on a float default that it first meets in a backward, so that one is given.
         y = ops.rms_norm(h, norm_weight, ctx.eps, weight_offset=0.0).flatten(0, -2).to(weight.dtype)
-        if torch.compiler.is_compiling():  # Inductor turns a cat into `out=`, but `out=` into a copy.
+        # Inductor turns a cat into `out=`, but `out=` into a copy. Second derivatives and batches refuse `out=`.
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or is_legacy_batchedtensor(grads[0]):
             grad_weight = torch.cat([grad.T @ y for grad in grads])
         else:
             grad_weight = torch.empty_like(weight)

@@ -93,6 +93,8 @@ def sample(model: nn.Module, options: argparse.Namespace, length: int = 200) -> 
     tokens = torch.tensor([list(b"\n")], device=options.device)
     for _ in range(length):
         logits = model(tokens[:, -options.context :])[:, -1]
+        if not logits.isfinite().all():
+            fail("the last step left the model's output not finite; try a lower --lr")
         tokens = torch.cat((tokens, torch.multinomial((logits / 0.7).softmax(-1), 1)), 1)
     written = bytes(tokens[0].tolist()).decode(errors="ignore")
     return "".join(each for each in written if each.isprintable() or each == "\n").strip()

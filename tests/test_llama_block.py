@@ -147,6 +147,20 @@ def test_gradients_agree_with_twin(compiled, dtype, tolerance, device):
     assert_near(step(ours), step(llama.Twin(block)), tolerance)
 
 
+def test_second_derivatives_and_batched_gradients_agree_with_twin():
+    block, (x, *others) = llama.Block(llama.SMALL, "cpu", torch.float32), inputs_of(5, "cpu", torch.float32)
+    leaves, upstream = [x.requires_grad_(), block.qkv, block.attention_norm], torch.randn(2, *x.shape)
+
+    def gradients(module):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            y, _ = module(x, *others)
+        batched = torch.autograd.grad(y, leaves, upstream, is_grads_batched=True, retain_graph=True)
+        first = torch.autograd.grad(y, leaves, upstream[0], create_graph=True)
+        return *batched, *torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+
+    assert_near(gradients(block), gradients(llama.Twin(block)), 1e-4)
+
+
 def test_gradients_under_autocast(device):
     block = llama.Block(llama.SMALL, device, torch.float32)
     step = training_step(block, inputs_of(19, device, torch.float32))

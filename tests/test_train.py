@@ -99,6 +99,7 @@ def test_it_learns_the_named_file(tmp_path, capsys):
         (["--steps=many"], {}, "--steps: invalid int value: 'many'"),
         (["--lr=nan"], {}, "--lr is nan, but must be"),
         (["--lr=1e30"], {}, "try a lower --lr"),
+        (["--lr=1e30", "--steps=1"], {}, "try a lower --lr"),
         (["--hidden=48"], {}, "must be a multiple of 32"),
         ([], {"WORLD_SIZE": "3"}, "--batch is 4, but must be a multiple of the 3 processes"),
         (["--device=cuda"], {"LOCAL_WORLD_SIZE": "99"}, "each process needs a GPU"),
