@@ -267,6 +267,30 @@ def second_derivatives_and_learned_tables(mesh):
     assert_equal(gradients(*sharded), gradients(*args))
 
 
+@check
+def a_learned_table_with_an_uneven_batch(mesh):
+    (q, k, cos, sin, positions), kwargs = make_inputs("apply_rope_table", "cpu", (3, 4, 5, 8), FP32)
+
+    def gradient(*args):
+        loss = sum((t**3).sum() for t in ops.apply_rope_table(*args, **kwargs))
+        return torch.autograd.grad(loss, args[2])
+
+    args = q, k, cos.requires_grad_(), sin, positions
+    sharded = [spread(t, mesh, Shard(0) if i < 2 else Replicate()) for i, t in enumerate(args)]
+    assert_equal(gradient(*sharded), gradient(*args))
+
+
+@check
+def a_scaled_rotary_embedding(mesh):
+    scaling = torch_blockops.nn.YarnScaling(factor=4.0, original_max_position_embeddings=64)
+    rope = torch_blockops.nn.RotaryEmbedding(8, interleaved=False, scaling=scaling)
+    args, _ = make_inputs("apply_rope", "cpu", (3, 4, 5, 8), FP32)
+    sharded = [spread(t, mesh, Shard(1) if i < 2 else Replicate()) for i, t in enumerate(args)]
+    for module in (rope, torch.compile(rope, backend="aot_eager", fullgraph=True)):
+        assert_equal(module(*sharded), rope(*args), True)
+    assert_equal(rope.cos_sin(sharded[2]), rope.cos_sin(args[2]), True)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

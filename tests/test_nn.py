@@ -80,6 +80,18 @@ def test_norm_refuses_other_shapes(shape, given, message):
         RMSNorm(shape, elementwise_affine=False)(**dict(zip(("x", "residual"), map(torch.ones, given), strict=False)))
 
 
+def test_norm_takes_a_nested_tensor():
+    x, norm = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged), RMSNorm(8)
+    torch.testing.assert_close(norm(x).values(), norm(x.values()))
+    torch.testing.assert_close([t.values() for t in norm(x, residual=x)], list(norm(x.values(), residual=x.values())))
+
+
+def test_a_star_import_leaves_torchs_nn():
+    names = {"nn": torch.nn}
+    exec("from torch_blockops import *", names)
+    assert names["nn"] is torch.nn
+
+
 def llama3_frequency(frequency, factor=8, low=1, high=4):
     """By wavelength, as Meta defines it, for a context of 8192."""
     wavelength = 2 * math.pi / frequency
@@ -277,6 +289,16 @@ def test_compiled_modules_do_not_share_frequencies(make):
     for scaling in (LLAMA_3, Llama3Scaling(factor=32.0, original_max_position_embeddings=8192)):
         compiled = torch.compile(make(scaling, "cpu"), backend="eager", fullgraph=True)
         torch.testing.assert_close(compiled(*inputs), Layer(scaling)(*inputs))
+
+
+def test_a_first_call_under_torch_func_keeps_no_wrapper():
+    layer, fresh, (x, positions) = copied(YARN, "cpu"), Layer(YARN), inputs_of("cpu")
+
+    def gradient(module):
+        return torch.func.grad(lambda x: (module(x, positions)[0] ** 3).sum())
+
+    torch.func.grad(lambda x: gradient(layer)(x).sum())(x)
+    torch.testing.assert_close(gradient(layer)(x), gradient(fresh)(x))
 
 
 @pytest.mark.parametrize("make", [emptied, assigned])

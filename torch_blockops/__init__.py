@@ -1,10 +1,10 @@
 """The operators between a transformer's matrix products, registered as `torch.ops.blockops.*`.
 
-The names in `__all__` are the public interface. Other submodules and `cute_kernels` are internal.
+`nn` and the names in `__all__` are the public interface. Other submodules and `cute_kernels` are internal.
 """
 
 from torch_blockops import interop as _interop  # noqa: F401  (registers the rules for autocast, vmap and DTensor)
-from torch_blockops import nn
+from torch_blockops import nn as nn  # not in `__all__`, where it would replace torch's
 from torch_blockops import ops as _ops  # noqa: F401  (registers the operators)
 from torch_blockops.functional.activation import swiglu
 from torch_blockops.functional.block_scaled import dequantize_block_scaled, quantize_block_scaled
@@ -74,7 +74,6 @@ __all__ = [
     "global_max_pool",
     "l2_normalize_faithful",
     "lp_normalize",
-    "nn",
     "norm_global_scale",
     "nvfp4_global_scale",
     "qk_norm_rope",

@@ -20,6 +20,9 @@ class RMSNorm(torch.nn.RMSNorm):
     @overload
     def forward(self, x: Tensor, *, residual: Tensor) -> tuple[Tensor, Tensor]: ...
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        if x.is_nested:
+            h = x if residual is None else x + residual
+            return super().forward(h) if residual is None else (super().forward(h).to(x.dtype), h)
         shape, weight, eps = self.normalized_shape, self.weight, self.eps
         if x.shape[-len(shape) :] != shape:
             raise checks.bad_shape("nn.RMSNorm", "x", x, f"[..., {', '.join(map(str, shape))}]")

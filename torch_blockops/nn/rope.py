@@ -45,7 +45,7 @@ class RotaryEmbedding(torch.nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rotated `q` and `k`. The shapes are those of `apply_rope`."""
-        inv_freq = None if self.scaling is None else self._frequencies_on(q.device)
+        inv_freq = None if self.scaling is None else self._frequencies_for(q)
         return apply_rope(
             q,
             k,
@@ -59,11 +59,19 @@ class RotaryEmbedding(torch.nn.Module):
 
     def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Return fp32 tables of shape `[*positions.shape, R/2]`, for `apply_rope_table` and `qk_norm_rope`."""
-        cos, sin = reference.cos_sin(positions, self._frequencies_on(positions.device), self._magnitude)
+        cos, sin = reference.cos_sin(positions, self._frequencies_for(positions), self._magnitude)
         return cos.float(), sin.float()
 
     def extra_repr(self) -> str:
         return f"{self.rotary_dim}, base={self.base}, interleaved={self.interleaved}, scaling={self.scaling}"
+
+    def _frequencies_for(self, tensor: Tensor) -> Tensor:
+        inv_freq = self._frequencies_on(tensor.device)
+        if not hasattr(tensor, "device_mesh"):
+            return inv_freq
+        from torch.distributed.tensor import DTensor  # Slow to import, unless one exists.
+
+        return DTensor.from_local(inv_freq, tensor.device_mesh)
 
     def _frequencies_on(self, device: torch.device) -> Tensor:
         if device in self._frequencies:
@@ -72,7 +80,8 @@ class RotaryEmbedding(torch.nn.Module):
             return self._make_frequencies(device)  # This tensor belongs to the graph, so it cannot be kept.
         with torch.inference_mode(False):  # Autograd cannot save an inference tensor.
             inv_freq = self._make_frequencies(torch.device("cpu")).to(device)
-        if type(inv_freq) is Tensor:  # A fake one is of no use once its mode ends.
+        # A fake tensor, or a wrapper of `torch.func`, is of no use once its mode ends.
+        if type(inv_freq) is Tensor and not torch._C._are_functorch_transforms_active():
             self._frequencies[inv_freq.device] = inv_freq
         return inv_freq
 

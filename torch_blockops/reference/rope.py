@@ -70,11 +70,10 @@ def table_backward(grad_by_token: Tensor, table: Tensor, positions: Tensor | Non
     if positions is None:
         return grad_by_token.sum_to_size(table.shape)
     rows = positions.expand(grad_by_token.shape[:2]).clamp(0, table.shape[0] - 1)
-    zeros = grad_by_token.new_zeros(table.shape)
-    # Each of the two is deterministic on its own device alone.
+    # Each of the two is deterministic on its own device alone. Neither flattens, which an uneven DTensor refuses.
     if table.is_cuda:
-        return zeros.index_put((rows,), grad_by_token, accumulate=True)
-    return zeros.index_add(0, rows.flatten(), grad_by_token.reshape(rows.numel(), table.shape[1]))
+        return grad_by_token.new_zeros(table.shape).index_put((rows,), grad_by_token, accumulate=True)
+    return torch.ops.aten.embedding_dense_backward(grad_by_token, rows, table.shape[0], -1, False)
 
 
 def inv_freq_backward(grad_cos: Tensor, grad_sin: Tensor, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
