@@ -95,7 +95,7 @@ def prefetch_line_to_l2(address: Int64) -> None:
     llvm.inline_asm(None, [address.ir_value()], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
 
 
-def copy_to_shared(target: Int32, source: Int64, size: Int32) -> None:
-    """Start copying the first `size` bytes of an aligned vector. The rest become zeros."""
-    operands = [target.ir_value(), source.ir_value(), size.ir_value()]
-    llvm.inline_asm(None, operands, "cp.async.cg.shared.global [$0], [$1], 16, $2;", "r,l,r", has_side_effects=True)
+def copy_to_shared(target: Int32, source: Int64) -> None:
+    """Start copying an aligned vector of 16 bytes."""
+    operands = [target.ir_value(), source.ir_value()]
+    llvm.inline_asm(None, operands, "cp.async.cg.shared.global [$0], [$1], 16;", "r,l", has_side_effects=True)

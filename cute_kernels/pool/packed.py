@@ -16,7 +16,7 @@ from cute_kernels.core import ptx
 from cute_kernels.core.control import await_earlier_kernels, when
 from cute_kernels.core.numbers import ELEMENT_TYPES, narrow, widen
 from cute_kernels.core.operands import VECTOR_BYTES
-from cute_kernels.core.tile import ceil_div, store_vector
+from cute_kernels.core.tile import ceil_div, load_vector, store_vector
 from cute_kernels.pool.statistic import Statistic
 from cute_kernels.runtime.device import Architecture
 
@@ -69,18 +69,27 @@ class PackedKernel:
         # Shares that lie an odd number of accesses apart meet in no bank.
         padding = VECTOR_BYTES if share % (2 * VECTOR_BYTES) == 0 else 0
         shared = cute.arch.alloc_smem(Uint8, self.threads * (share + padding), VECTOR_BYTES).toint()
+        dtype, in_vectors = ELEMENT_TYPES[self.dtype], byte_count & -VECTOR_BYTES
+
+        def place(offset: Int32) -> Int32:
+            return Int32(shared + offset + offset // share * padding)
 
         def copy(offset: Int32) -> None:
-            size = cutlass.min(byte_count - offset, VECTOR_BYTES)
-            target = shared + offset + offset // share * padding
-            when(size > 0, lambda: ptx.copy_to_shared(Int32(target), source + offset, size))
+            when(offset < in_vectors, lambda: ptx.copy_to_shared(place(offset), source + offset))
+
+        def copy_one(offset: Int32) -> None:
+            slot = cute.make_tensor(cute.make_ptr(dtype, place(offset), cutlass.AddressSpace.smem), cute.make_layout(1))
+            slot[0] = load_vector(dtype, source + offset, 1)[0]
 
         for start in range(0, self.threads * share, self.threads * VECTOR_BYTES):
             copy(start + thread * VECTOR_BYTES)
         cute.arch.cp_async_commit_group()
+        if self.map_size * self.dtype.itemsize % VECTOR_BYTES:
+            leftover = in_vectors + thread * self.dtype.itemsize
+            when(leftover < byte_count, lambda: copy_one(leftover))
         cute.arch.cp_async_wait_group(0)
         cute.arch.barrier()
-        dtype, own = ELEMENT_TYPES[self.dtype], shared + thread * (share + padding)
+        own = shared + thread * (share + padding)
         pointer = cute.make_ptr(dtype, own, cutlass.AddressSpace.smem, assumed_align=math.gcd(share, VECTOR_BYTES))
         fragment = cute.make_rmem_tensor(count, dtype)
         cute.autovec_copy(cute.make_tensor(pointer, cute.make_layout(count)), fragment)
