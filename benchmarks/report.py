@@ -12,13 +12,13 @@ _METHOD = """\
 bf16 at LLaMA-3-8B's sizes. Times are GPU microseconds a call: medians of CUDA-graph replays over inputs and outputs
 that rotate through several times the L2 cache. "Copy" moves the same number of bytes, read plus written, and "of copy"
 is its time over ours. "Speedup" is the best peer's time over ours. A peer marked "in place" overwrites its inputs, and
-counts against both forms of our op. A case that names a width keeps the number of elements.
-
+counts against both forms of our op. A case that names a width keeps the number of elements."""
+_INFERENCE_CASES = """\
 Scales are in the row layout unless a case says otherwise; the fused FP8 ops write column scales.
 Block-scaled cases have blocks of 32 unless they name a size. The 128x128, transposed and dual cases round their rows up
 to a multiple of 128. `quantize_nvfp4:mse` meets the peers' plain NVFP4. `fp8_linear` multiplies by a 4096 x 4096 weight
-in cuBLAS, and has no target.
-
+in cuBLAS, and has no target."""
+_OTHER_CASES = """\
 The vision cases name their shape, and `lp_normalize` runs along their channels. p is 2 unless a case says otherwise.
 `l2_normalize_faithful` must have the right bits, and its peers need not. A peer's backward gets what its forward
 would have saved, such as a norm's scale or RoPE's tables, where ours computes it again."""
@@ -26,10 +26,11 @@ would have saved, such as a norm's scale or RoPE's tables, where ours computes i
 
 def markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    lines = [f"# Benchmarks on {results.card}", "", f"{versions}.", "", _METHOD, "", "## Targets", ""]
+    notes = dict.fromkeys(_INFERENCE_CASES if timing.group == "inference" else _OTHER_CASES for timing in results.ops)
+    lines = ["\n\n".join([f"# Benchmarks on {results.card}", f"{versions}.", _METHOD, *notes, "## Targets"]), ""]
     lines += _table(
         ["Target", "Bound", "Worst", "Outcome", "Missed by"],
-        ([v.target, _bound(v), _number(v.worst, ".3f"), _outcome(v), _misses(v)] for v in judge(results)),
+        ([v.target, _bound(v), _number(v.worst, ".3f"), _outcome(v), _misses(v)] for v in judge(results) if v.values),
     )
     for group, timings in by_group(results.ops).items():
         for setting in settings_of(timings):
