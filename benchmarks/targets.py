@@ -135,12 +135,15 @@ def _training(results: Results) -> list[Verdict]:
     step = partial(_wall, results, "train_step")
     norms = large("rms_norm_backward", "rms_norm_backward:residual")
     others = large("swiglu_backward", "apply_rope_backward", "apply_rope_table_backward", "qk_norm_rope")
+    others += large("geglu", "geglu_backward")
     both_ways = _values(large("qk_norm_rope:with-backward"), over_inductor)
     return [
         Verdict("RMSNorm backward, of copy", 0.90, _of_copy(norms)),
         Verdict("RMSNorm backward without a residual, over the best peer", 1.1, _speedups(large("rms_norm_backward"))),
-        Verdict("SwiGLU and RoPE backward, qk_norm_rope, of copy", 0.90, _of_copy(others)),
-        Verdict("SwiGLU and RoPE backward, qk_norm_rope, over the best peer", 1 / 1.02, _speedups(others)),
+        Verdict("SwiGLU and RoPE backward, GeGLU both ways, qk_norm_rope, of copy", 0.90, _of_copy(others)),
+        Verdict(
+            "SwiGLU and RoPE backward, GeGLU both ways, qk_norm_rope, over the best peer", 1 / 1.02, _speedups(others)
+        ),
         Verdict("qk_norm_rope with its backward, over Inductor", 1.3, both_ways),
         Verdict("training step, eager, over the eager twin", 1.2, step("twin eager", "ours eager")),
         Verdict("training step, eager, over Liger", 1, step("Liger", "ours eager")),

@@ -26,6 +26,12 @@ def swiglu(gate, up):
     return gate / (1 + (-gate).exp()) * up.double()
 
 
+def geglu(gate, up):
+    gate = gate.double()
+    # (1 + tanh(t)) / 2 is sigmoid(2t), which keeps its precision for negative t.
+    return gate * (2 * math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).sigmoid() * up.double()
+
+
 def _lp_norm(x, p, dims):
     total = (x.abs() ** p).sum(dims, keepdim=True)
     # The root has no slope at zero, so it never sees one.

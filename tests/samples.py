@@ -87,7 +87,7 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
 def _row_op(name, device, shape, dtype, weight=SAME, residual=SAME, global_scale=0.003, fp8=None, **kwargs):
     scales_itself = name.startswith("quantize") and name != "quantize_nvfp4"
     args = [(uneven if scales_itself else randn)(shape, dtype, device)]
-    if name.startswith("swiglu"):
+    if name.startswith(("swiglu", "geglu")):
         args.append(randn(shape, dtype, device))
     if name.startswith("fused_add"):
         args.append(randn(shape, dtype if residual is SAME else residual, device))
@@ -99,7 +99,7 @@ def _row_op(name, device, shape, dtype, weight=SAME, residual=SAME, global_scale
 
 
 def _row_backward(name, device, shape, dtype, **kwargs):
-    count, defaults = (3, {}) if name == "_swiglu_backward" else (2, dict(p=2, dim=-1, eps=0.0))
+    count, defaults = (3, {}) if name.endswith("glu_backward") else (2, dict(p=2, dim=-1, eps=0.0))
     return tuple(randn(shape, dtype, device) for _ in range(count)), defaults | kwargs
 
 
@@ -242,6 +242,7 @@ _OPTIONS = {
     "fused_add_rms_norm": _ROWS | _NORM | _ADD | _ODD,
     "fused_add_rms_norm_inplace": _ROWS | _NORM | _ADD | _ODD,
     "swiglu": _ROWS | _ODD,
+    "geglu": _FEW,
     "apply_rope": _ROPE | _COMPUTED,
     "apply_rope_inplace": _ROPE | _COMPUTED,
     "apply_rope_table": _ROPE | _TABLE,
@@ -281,6 +282,7 @@ _OPTIONS = {
         "empty": _ROWS["empty"],
     },
     "_swiglu_backward": _FEWEST | {"transposed": _ROWS["transposed"]},
+    "_geglu_backward": _FEWEST,
     "_lp_normalize_backward": _FEWEST | {"inner-l1-eps": dict(shape=(2, 5, 8), p=1, dim=1, eps=4.0)},
     "_apply_rope_backward": _FEWEST | {"inv-freq": dict(**_COMPUTED["inv-freq"], interleaved=False, pairs=16)},
     "_apply_rope_table_backward": _FEWEST | {"interleaved-partial": _TABLE["interleaved-partial"]},

@@ -40,6 +40,7 @@ CASES = [
     ("fused_add_rms_norm", (3, 5, 128), (0, 1), dict(weight_offset=1.0)),
     ("fused_add_rms_norm_inplace", (3, 5, 128), (0, 1), {}),
     ("swiglu", (3, 256), (0, 1), {}),
+    ("geglu", (3, 256), (0, 1), {}),
     ("lp_normalize", (3, 5, 128), (0, 2), dict(p=1, dim=1)),
     ("lp_normalize", (3, 5, 128), (0, 1), dict(p=1, dim=-1)),
     ("l2_normalize_faithful", (3, 128), (0,), {}),

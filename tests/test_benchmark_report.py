@@ -102,6 +102,8 @@ def results_of(*records):
         ("without a residual", *around("rms_norm_backward", peer=110)),
         *(("qk_norm_rope, of copy", *around(name, copy=90)) for name in ("swiglu_backward", "apply_rope_backward")),
         *(("qk_norm_rope, over", *around(name, peer=98)) for name in ("qk_norm_rope", "apply_rope_table_backward")),
+        *(("qk_norm_rope, of copy", *around(name, copy=90)) for name in ("geglu", "geglu_backward")),
+        *(("qk_norm_rope, over", *around(name, peer=98)) for name in ("geglu", "geglu_backward")),
         ("over Inductor", *(both_ways({"Inductor": 200, "Inductor too": us, "Liger": 1}) for us in (131, 129))),
         ("step, eager, over the eager", *(step({"ours eager": 100, "twin eager": us}) for us in (121, 119))),
         ("over Liger", *(step({"ours eager": 100, "Liger": us}) for us in (100, 99))),

@@ -29,9 +29,9 @@ from verify import assert_same_bits, op, snapshot
 
 ALL_NORMS = [*NORMS, *(name for name in FUSED if "norm" in name)]
 ADD_NORMS = [name for name in ALL_NORMS if "add" in name]
-SWIGLUS = [name for name in OPS if name.startswith("swiglu")]
+SWIGLUS = [name for name in OPS if name.startswith(("swiglu", "geglu"))]
 DECODER, QK = ["dequantize_nvfp4"], ["qk_norm_rope"]
-ROW_BACKWARDS = ["_rms_norm_backward", "_swiglu_backward", "_lp_normalize_backward"]
+ROW_BACKWARDS = ["_rms_norm_backward", "_swiglu_backward", "_geglu_backward", "_lp_normalize_backward"]
 MX_DECODERS = ["dequantize_mxfp4", "dequantize_mxfp8"]
 FP8_PLAIN = ["quantize_fp8", *TRANSPOSING]
 FP8_DECODER, BLOCK_DECODER, LINEAR = ["dequantize_fp8"], ["dequantize_block_scaled"], ["fp8_linear"]

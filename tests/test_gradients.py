@@ -7,7 +7,7 @@ from verify import COS_SIN_ERROR, as_tuple, assert_accurate, assert_same_bits, o
 
 import torch_blockops
 
-FLOAT_OPS = ["rms_norm", "fused_add_rms_norm", "swiglu", "apply_rope", "apply_rope_table", "qk_norm_rope"]
+FLOAT_OPS = ["rms_norm", "fused_add_rms_norm", "swiglu", "geglu", "apply_rope", "apply_rope_table", "qk_norm_rope"]
 FLOAT_OPS += NORMALIZERS + POOLS
 
 
@@ -49,6 +49,7 @@ SMALL_CALLS = pytest.mark.parametrize(
         ("fused_add_rms_norm", (2, 3, 5), dict(eps=0.5, weight_offset=1.0)),
         ("fused_add_rms_norm", (3, 5), dict(weight=None)),
         ("swiglu", (2, 3, 5), {}),
+        ("geglu", (2, 3, 5), {}),
         ("apply_rope", (2, 3, 2, 4), dict(base=50.0)),
         ("apply_rope", (2, 1, 2, 6), dict(interleaved=False, rotary_dim=4, scale=1.5)),
         ("apply_rope", (2, 1, 2, 6), dict(inv_freq=FP64, pairs=2, scale=1.5)),
@@ -201,9 +202,10 @@ def test_gradient_at_long_positions(device):
     assert_gradients_match_fp64("apply_rope", (q, k, 2**20 - positions), kwargs)
 
 
-def test_swiglu_gradient_of_saturated_gates(device):
-    (gate, up), kwargs = make_inputs("swiglu", device)
-    assert_gradients_match_fp64("swiglu", ((gate * 150).clamp(-300, 300), up), kwargs)
+@pytest.mark.parametrize("name", ["swiglu", "geglu"])
+def test_gradient_of_saturated_gates(name, device):
+    (gate, up), kwargs = make_inputs(name, device)
+    assert_gradients_match_fp64(name, ((gate * 150).clamp(-300, 300), up), kwargs)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -21,6 +21,7 @@ CASES = [
     ("fused_add_rms_norm", {}, [{0}, {1}, {0, 1}]),
     ("fused_add_rms_norm_inplace", {}, [{1}, {0, 1}]),
     ("swiglu", dict(shape=()), [{0}, {1}, {0, 1}]),
+    ("geglu", {}, [{0}, {0, 1}]),
     ("lp_normalize", dict(dim=0), [{0}]),
     ("l2_normalize_faithful", dict(dim=-2), [{0}]),
     *[(name, {}, [{0}]) for name in POOLS],
@@ -46,7 +47,7 @@ CASES = [
 ]
 # Their order of summing may follow the shape.
 INEXACT = (*POOLS, "lp_normalize", "fp8_linear")
-FLOAT_OPS = ["rms_norm", "fused_add_rms_norm", "swiglu", "lp_normalize", *POOLS]
+FLOAT_OPS = ["rms_norm", "fused_add_rms_norm", "swiglu", "geglu", "lp_normalize", *POOLS]
 FLOAT_OPS += ["apply_rope", "apply_rope_table", "qk_norm_rope"]
 
 

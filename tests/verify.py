@@ -1,5 +1,7 @@
 """Runs an op and holds its results to the promised accuracy."""
 
+import functools
+
 import faithful_oracle
 import format_oracles
 import oracles
@@ -109,7 +111,7 @@ def check(name, results, args, kwargs):
         assert_same_bits(results[1], h.to(args[1].dtype))
     elif name == "l2_normalize_faithful" and args[0].dtype != FP64:
         assert_faithful(*results, *args, **kwargs)
-    elif name in ("rms_norm", "swiglu", *NORMALIZERS, *POOLS):
+    elif name in ("rms_norm", "swiglu", "geglu", *NORMALIZERS, *POOLS):
         assert results[0].dtype == args[0].dtype
         # A mean's terms cancel, but in fp32: a whole 16-bit ulp of them would exceed a long map's mean.
         terms = oracles.global_avg_pool(args[0].abs()).nan_to_num(0, 0) if name == "global_avg_pool" else 0.0
@@ -201,9 +203,10 @@ def _check_norm_backward(results, grad_y, x, weight, grad_h, eps, weight_offset,
         assert results[1].shape == (0,)
 
 
-def _check_swiglu_backward(results, grad_y, gate, up):
-    exact = _exact_gradients(oracles.swiglu, grad_y, gate, up)
-    _assert_gradient(results[0], exact[0], gate, (gate.double().sigmoid() * grad_y * up).abs(), gate)
+def _check_gated_backward(oracle, results, grad_y, gate, up):
+    exact = _exact_gradients(oracle, grad_y, gate, up)
+    sigmoid = (oracle(gate, torch.ones_like(up)) / gate).nan_to_num(0.5)
+    _assert_gradient(results[0], exact[0], gate, (sigmoid * grad_y * up).abs(), gate)
     _assert_gradient(results[1], exact[1], up, 0.0, up)
 
 
@@ -215,7 +218,8 @@ def _check_lp_backward(results, grad_y, x, p, dim, eps):
 
 _BACKWARD_CHECKS = {
     "_rms_norm_backward": _check_norm_backward,
-    "_swiglu_backward": _check_swiglu_backward,
+    "_swiglu_backward": functools.partial(_check_gated_backward, oracles.swiglu),
+    "_geglu_backward": functools.partial(_check_gated_backward, oracles.geglu),
     "_lp_normalize_backward": _check_lp_backward,
 }
 

@@ -6,7 +6,7 @@
 from torch_blockops import interop as _interop  # noqa: F401  (registers the rules for autocast, vmap and DTensor)
 from torch_blockops import nn as nn  # not in `__all__`, where it would replace torch's
 from torch_blockops import ops as _ops  # noqa: F401  (registers the operators)
-from torch_blockops.functional.activation import swiglu
+from torch_blockops.functional.activation import geglu, swiglu
 from torch_blockops.functional.block_scaled import dequantize_block_scaled, quantize_block_scaled
 from torch_blockops.functional.fp8 import (
     dequantize_fp8,
@@ -69,6 +69,7 @@ __all__ = [
     "fused_add_rms_norm_mxfp4",
     "fused_add_rms_norm_mxfp8",
     "fused_add_rms_norm_nvfp4",
+    "geglu",
     "global_avg_pool",
     "global_lp_pool",
     "global_max_pool",

@@ -1,4 +1,4 @@
-"""The backward ops, which are checked against autograd, and qk_norm_rope."""
+"""The backward ops, which are checked against autograd, GeGLU and qk_norm_rope."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,8 +14,9 @@ from benchmarks.cases.inputs import HEAD_DIM, HIDDEN, MLP, normal
 from benchmarks.checks import as_tuple
 from benchmarks.contender import Contender, ours
 from benchmarks.formulas import EPS, NORMALIZE_EPS, ROPE_BASE
+from benchmarks.peers import floats as forward_peers
 from benchmarks.peers import training as peers
-from benchmarks.results import LARGE, MEDIUM
+from benchmarks.results import LARGE, MEDIUM, SMALL
 from benchmarks.timing import Function
 
 
@@ -56,6 +57,26 @@ def _swiglu_backward() -> Case:
         lambda grad_y, gate_up: _gradients(lambda gate, up: F.silu(gate) * up, gate_up.chunk(2, -1), (grad_y,)),
         [_our_backward("swiglu", lambda op, grad_y, gate_up: op(grad_y, *gate_up.chunk(2, -1)))],
         peers.swiglu_backward(),
+        only_at=[LARGE, MEDIUM],
+    )
+
+
+def _geglu() -> Case:
+    return Case(
+        lambda tokens: (normal(tokens, MLP), normal(tokens, MLP)),
+        formulas.geglu,
+        [ours("geglu", lambda op, gate, up: op(gate, up))],
+        forward_peers.geglu(),
+        only_at=[LARGE, MEDIUM, SMALL],
+    )
+
+
+def _geglu_backward() -> Case:
+    return Case(
+        lambda tokens: (normal(tokens, MLP), normal(tokens, MLP), normal(tokens, MLP)),
+        lambda grad_y, gate, up: _gradients(formulas.geglu, (gate, up), (grad_y,)),
+        [_our_backward("geglu", lambda op, grad_y, gate, up: op(grad_y, gate, up))],
+        peers.geglu_backward(),
         only_at=[LARGE, MEDIUM],
     )
 
@@ -115,6 +136,8 @@ CASES = [
     _rms_norm_backward(residual=False),
     _rms_norm_backward(residual=True),
     _swiglu_backward(),
+    _geglu(),
+    _geglu_backward(),
     _rope_backward(
         "apply_rope",
         inputs.rope,

@@ -54,6 +54,19 @@ def swiglu() -> list[Contender]:
     ]
 
 
+def geglu() -> list[Contender]:
+    return [
+        Contender(
+            "FlashInfer",
+            lambda f, x: f(x),
+            "flashinfer.activation:gelu_tanh_and_mul",
+            arrange=lambda gate, up: (torch.cat((gate, up), -1),),
+        ),
+        Contender("Liger", lambda f, gate, up: f(gate, up)[2], f"{_LIGER}.geglu:geglu_forward"),
+        *pytorch(formulas.geglu),
+    ]
+
+
 def rope(formula: Function, interleaved: bool) -> list[Contender]:
     def flashinfer(f: Function, q: Tensor, k: Tensor, positions: Tensor, _inv_freq: Tensor) -> Any:
         return f(q, k, positions, interleave=interleaved, rope_theta=ROPE_BASE) or (q, k)

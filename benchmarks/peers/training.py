@@ -73,6 +73,17 @@ def swiglu_backward() -> list[Contender]:
     ]
 
 
+def geglu_backward() -> list[Contender]:
+    def aten(grad_y: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        grad_gate = torch.ops.aten.gelu_backward(grad_y * up, gate, approximate="tanh")
+        return grad_gate, grad_y * F.gelu(gate, approximate="tanh")
+
+    def liger(f: Function, grad_y: Tensor, gate: Tensor, up: Tensor) -> Any:
+        return f(gate, up, grad_y)
+
+    return [Contender("Liger in place", liger, f"{_LIGER}.geglu:geglu_backward", in_place=True), *pytorch(aten)]
+
+
 def rope_backward(tables: Function) -> list[Contender]:
     """`tables` turns the case's last two inputs into cos and sin."""
 

@@ -9,3 +9,8 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     `gate` and `up` share a shape and dtype. The halves of a fused projection are read where they lie.
     """
     return call("swiglu", gate, up)
+
+
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Return `gelu(gate, approximate="tanh") * up`, as Gemma has it. Otherwise it is like `swiglu`."""
+    return call("geglu", gate, up)

@@ -56,7 +56,7 @@ class Arguments(dict[str, Any]):
 def _floats(call: Arguments) -> Iterator[Split]:
     rank = len(call.shape)
     for dim in range(rank):
-        if "swiglu" in call.name or dim != call.get("dim", -1) % rank:
+        if "gate" in call.tensors or dim != call.get("dim", -1) % rank:
             outputs: tuple[int | str | None, ...] = (dim,) * call.output_count
             if call.name == "_rms_norm_backward":
                 outputs = dim, SUM if sums_over_rows(call) else None
@@ -148,7 +148,8 @@ _Rule = Callable[[Arguments], Iterator[Split]]
 _PRODUCERS = "rms_norm", "fused_add_rms_norm", "swiglu"
 # These take any number of leading dimensions.
 ROW_RULES: dict[str, _Rule] = {
-    **dict.fromkeys((*_PRODUCERS, "fused_add_rms_norm_inplace", "_rms_norm_backward", "_swiglu_backward"), _floats),
+    **dict.fromkeys((*_PRODUCERS, "fused_add_rms_norm_inplace", "_rms_norm_backward"), _floats),
+    **dict.fromkeys(("_swiglu_backward", "geglu", "_geglu_backward"), _floats),
     **dict.fromkeys(("lp_normalize", "_lp_normalize_backward", "l2_normalize_faithful"), _floats),
     **{f"{producer}_{format}": _quantizer for producer in ("quantize", *_PRODUCERS) for format in _BLOCKS},
     **dict.fromkeys(("quantize_fp8_transposed", "quantize_fp8_dual"), _quantizer),

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,9 @@ from torch_blockops.ops.registry import Backward, Gradients, define
 from torch_blockops.reference import activation as reference
 
 
-class SwiGlu(Producer):
+class Gated(Producer):
+    """SwiGLU, or GeGLU for the ops of that name. Only the first is fused with the quantizers."""
+
     name = "swiglu"
     tensor_arguments = ("Tensor gate", "Tensor up")
     lead_name = "gate"
@@ -17,19 +20,19 @@ class SwiGlu(Producer):
     def __init__(self, op: str, gate: Tensor, up: Tensor) -> None:
         self._set_lead(op, gate)
         checks.alike(op, "up", up, "gate", gate)
-        self.up = up
+        self.up, self.gelu = up, "geglu" in op
 
     def reference(self) -> tuple[Tensor, ...]:
-        return (reference.swiglu(self.lead, self.up),)
+        return (reference.gated(self.lead, self.up, self.gelu),)
 
     def kernel(self, *side_outputs: Tensor) -> KernelStage:
-        return ("swiglu",), (self.lead, self.up), ()
+        return ("gated", self.gelu), (self.lead, self.up), ()
 
     def backward(self, *side_outputs: Tensor) -> Backward:
-        return Backward(_gradients, (self.lead, self.up))
+        return Backward(functools.partial(_gradients, self.gelu), (self.lead, self.up))
 
 
-class _SwiGluBackward(SwiGlu):
+class _GatedBackward(Gated):
     """Its rows are the gate's gradient."""
 
     side_outputs = 1
@@ -43,21 +46,24 @@ class _SwiGluBackward(SwiGlu):
         return (self.allocate_rows(),)
 
     def reference(self) -> tuple[Tensor, ...]:
-        grads = reference.swiglu_backward(self.grad_y, self.lead, self.up)
+        grads = reference.gated_backward(self.grad_y, self.lead, self.up, self.gelu)
         return tuple(self.allocate_rows().copy_(grad) for grad in grads)
 
     def kernel(self, *side_outputs: Tensor) -> KernelStage:
-        return ("swiglu_gradients",), (self.lead, self.up, self.grad_y, *side_outputs), ()
+        return ("gated_gradients", self.gelu), (self.lead, self.up, self.grad_y, *side_outputs), ()
 
 
-def _gradients(needs_grad: Sequence[bool], gate: Tensor, up: Tensor, grad_y: Tensor) -> Gradients:
-    formula = reference.swiglu_backward if torch.is_grad_enabled() else torch.ops.blockops._swiglu_backward.default
-    return formula(grad_y, gate, up)
+def _gradients(gelu: bool, needs_grad: Sequence[bool], gate: Tensor, up: Tensor, grad_y: Tensor) -> Gradients:
+    if torch.is_grad_enabled():
+        return reference.gated_backward(grad_y, gate, up, gelu)
+    op = torch.ops.blockops._geglu_backward if gelu else torch.ops.blockops._swiglu_backward
+    return op.default(grad_y, gate, up)
 
 
-define("swiglu(Tensor gate, Tensor up) -> Tensor", lambda *args: Pipeline(SwiGlu(*args)))
-define(
-    "_swiglu_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)",
-    lambda *args: Pipeline(_SwiGluBackward(*args)),
-    differentiable=False,
-)
+for _name in ("swiglu", "geglu"):
+    define(f"{_name}(Tensor gate, Tensor up) -> Tensor", lambda *args: Pipeline(Gated(*args)))
+    define(
+        f"_{_name}_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)",
+        lambda *args: Pipeline(_GatedBackward(*args)),
+        differentiable=False,
+    )

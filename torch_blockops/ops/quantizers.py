@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_blockops.ops.activation import SwiGlu
+from torch_blockops.ops.activation import Gated
 from torch_blockops.ops.fp8 import Fp8
 from torch_blockops.ops.mx import Mxfp4, Mxfp8
 from torch_blockops.ops.norm import AddRmsNorm, RmsNorm
@@ -41,7 +41,7 @@ def _call_maker(producer: Any, encoder: Any) -> Callable[..., Call]:
     return make_call
 
 
-_PRODUCERS: tuple[type[Producer], ...] = Unchanged, RmsNorm, AddRmsNorm, SwiGlu
+_PRODUCERS: tuple[type[Producer], ...] = Unchanged, RmsNorm, AddRmsNorm, Gated
 _ENCODERS: tuple[type[Encoder], ...] = Nvfp4, Mxfp4, Mxfp8, Fp8
 
 for _producer, _encoder in itertools.product(_PRODUCERS, _ENCODERS):
