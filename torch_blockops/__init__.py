@@ -6,6 +6,7 @@
 from torch_blockops import interop as _interop  # noqa: F401  (registers the rules for autocast, vmap and DTensor)
 from torch_blockops import nn as nn  # not in `__all__`, where it would replace torch's
 from torch_blockops import ops as _ops  # noqa: F401  (registers the operators)
+from torch_blockops.explanation import explain
 from torch_blockops.functional.activation import geglu, swiglu
 from torch_blockops.functional.block_scaled import dequantize_block_scaled, quantize_block_scaled
 from torch_blockops.functional.fp8 import (
@@ -62,6 +63,7 @@ __all__ = [
     "dequantize_mxfp4",
     "dequantize_mxfp8",
     "dequantize_nvfp4",
+    "explain",
     "fp8_linear",
     "fused_add_rms_norm",
     "fused_add_rms_norm_fp8",

@@ -1,0 +1,16 @@
+"""Finds our quantizers in a graph."""
+
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+from torch_blockops.compiler.operations import Operation, operation
+from torch_blockops.compiler.program import Program
+
+_NAMES = [f"blockops.quantize_{name}" for name in ("fp8", "nvfp4", "mxfp4", "mxfp8")]
+
+
+def quantizers(program: Program) -> Iterator[tuple[Node, Operation]]:
+    for node in list(program.graph.nodes):
+        if node.users and (found := operation(node)) and found.name in _NAMES:
+            yield node, found
