@@ -50,6 +50,8 @@ from torch_blockops.functional.rope import (
     apply_rope_table_inplace,
     qk_norm_rope,
 )
+from torch_blockops.models.patch import patch
+from torch_blockops.models.quantize import quantize
 
 __version__ = "0.1.0"
 
@@ -79,7 +81,9 @@ __all__ = [
     "lp_normalize",
     "norm_global_scale",
     "nvfp4_global_scale",
+    "patch",
     "qk_norm_rope",
+    "quantize",
     "quantize_block_scaled",
     "quantize_fp8",
     "quantize_fp8_dual",

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch._inductor.pattern_matcher import Match, get_mutation_region_id
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
@@ -103,6 +102,7 @@ class Edit:
         last = max(outputs)
         require(all(self._in_one_mode(node, last) for node in touched), "a mode changes on the way")
         place = min([last, *(user for old in outputs for user in old.users if user not in inside)])
+        require(inputs.isdisjoint(inside), "an input is one of its own steps")
         require(all(source < place for source in inputs), "a result is read before an input exists")
 
         for node in self._added:
@@ -122,7 +122,7 @@ class Edit:
         given = tensors([args, kwargs])
         require(given and all(map(is_plain, given)), "an input is not a plain tensor")
         require(all(each.device.type in ("cuda", "cpu") for each in given), "it runs on another kind of device")
-        with detect_fake_mode(given), torch.no_grad():  # type: ignore[union-attr]
+        with given[0].fake_mode, torch.no_grad():
             result = evaluate(*map_arg(args, value), **map_arg(kwargs, value))
         graph = self.program.graph
         with graph.inserting_before(graph.output_node()):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from torch_blockops.compiler.edit import Edit, Refusal, attempt, require
 from torch_blockops.compiler.operations import Operation, operation, value
@@ -40,9 +41,7 @@ def _before_norm(edit: Edit, node: Node, replaced: list[Node]) -> list[Any]:
 
 
 def _permutation(found: Operation, rank: int) -> list[int]:
-    dims = [
-        dim for each in [*found.arguments.values()][1:] for dim in (each if isinstance(each, tuple | list) else [each])
-    ]
+    dims = tree_leaves([*found.arguments.values()][1:])
     require(found.name in ("permute", "transpose") and all(type(dim) is int for dim in dims), "no norm comes before it")
     dims = [dim % rank for dim in dims]
     swap = dict(zip(dims, reversed(dims), strict=True))

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from torch_blockops.compiler.edit import Edit, Refusal, attempt, require, require_plain_precision
 from torch_blockops.compiler.operations import equal, value
-from torch_blockops.compiler.program import Program
+from torch_blockops.compiler.program import Program, readers
 from torch_blockops.compiler.rotations import Rotation, rotations
 
 # By rank: the orders of dimensions that may give `[B, H, S, D]` or `[T, H, D]`.
@@ -29,7 +29,7 @@ def apply(program: Program) -> None:
 
 def _fits(rotation: Rotation) -> bool:
     """It is still in the graph, and gives the dtype that it takes."""
-    return bool(rotation.node.users) and value(rotation.node).dtype is value(rotation.heads).dtype
+    return bool(readers(rotation.node)) and value(rotation.node).dtype is value(rotation.heads).dtype
 
 
 def _share_tables(program: Program, first: Rotation, second: Rotation) -> bool:

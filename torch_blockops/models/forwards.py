@@ -1,0 +1,94 @@
+"""For each part of a decoder, a `forward` on our ops, made from the family and the stock `forward`."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_blockops.functional.activation import geglu, swiglu
+from torch_blockops.functional.norm import fused_add_rms_norm, rms_norm
+from torch_blockops.functional.rope import apply_rope_table
+from torch_blockops.models.families import Family
+
+Forward = Callable[..., Any]
+
+# By the class of `act_fn`.
+_GATED = {"SiLU": swiglu, "SiLUActivation": swiglu, "GELUTanh": geglu, "NewGELUActivation": geglu}
+
+
+def _is_watched(module: torch.nn.Module) -> bool:
+    """Then it must be called as the stock model calls it. Accelerate hooks a module by replacing its `forward`."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in module.__dict__
+
+
+def _norm(family: Family, stock: Forward) -> Forward:
+    eps, offset = family.eps_attribute, family.weight_offset
+
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        weight = self.weight
+        if not offset and weight.dtype is not hidden_states.dtype:
+            hidden_states = hidden_states.to(torch.promote_types(weight.dtype, hidden_states.dtype))
+        return rms_norm(hidden_states, weight, getattr(self, eps), weight_offset=offset)
+
+    return forward
+
+
+def _mlp(family: Family, stock: Forward) -> Forward:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        activation = self.act_fn
+        gated = _GATED.get(type(activation).__name__)
+        if gated is None or _is_watched(activation):
+            return stock(self, x)
+        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x)))
+
+    return forward
+
+
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    half = cos.shape[-1] // 2
+    return apply_rope_table(q, k, cos[..., :half], sin[..., :half], interleaved=False)
+
+
+def _attention(family: Family, stock: Any) -> Forward:
+    """The stock code, which changes from release to release, with our RoPE in a private copy of its globals."""
+    scope, closure = stock.__globals__, stock.__closure__
+    if decorated := getattr(stock, "__wrapped__", None):
+        cell = types.CellType(_attention(family, decorated))
+        closure = tuple(cell if each.cell_contents is decorated else each for each in closure)
+    else:
+        # Given a module's name, Dynamo would read that module's globals instead.
+        scope = {name: each for name, each in scope.items() if name != "__name__"} | {"apply_rotary_pos_emb": _rotate}
+    forward = types.FunctionType(stock.__code__.replace(), scope, stock.__name__, stock.__defaults__, closure)
+    forward.__kwdefaults__ = stock.__kwdefaults__
+    return functools.wraps(stock)(forward)
+
+
+def _layer(family: Family, stock: Forward) -> Forward:
+    """Only the first of a layer's two adds is fused. The second makes the layer's output, which callers read."""
+    eps, offset, norms_outputs = family.eps_attribute, family.weight_offset, family.norms_outputs
+
+    def forward(self: Any, hidden_states: Tensor, *args: Any, attention_mask: Any = None, **kwargs: Any) -> Tensor:
+        if args:
+            return stock(self, hidden_states, *args, **kwargs)
+        normalized = self.input_layernorm(hidden_states)
+        x = self.self_attn(hidden_states=normalized, attention_mask=attention_mask, **kwargs)[0]
+        norm = self.post_attention_layernorm
+        if norms_outputs:
+            x, norm = norm(x), self.pre_feedforward_layernorm
+        is_ours = getattr(type(norm), "_blockops_family", None) is family and not _is_watched(norm)
+        if is_ours and x.dtype is hidden_states.dtype is (weight := norm.weight).dtype:
+            x, residual = fused_add_rms_norm(x, hidden_states, weight, getattr(norm, eps), weight_offset=offset)
+        else:
+            residual = hidden_states + x
+            x = norm(residual)
+        x = self.mlp(x)
+        return residual + (self.post_feedforward_layernorm(x) if norms_outputs else x)
+
+    return forward
+
+
+FORWARDS = {"RMSNorm": _norm, "MLP": _mlp, "Attention": _attention, "DecoderLayer": _layer}

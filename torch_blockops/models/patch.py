@@ -1,0 +1,33 @@
+import types
+from typing import TypeVar
+
+import torch
+
+from torch_blockops.models import patched
+from torch_blockops.models.families import FAMILIES
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def patch(model: Model) -> Model:
+    """Send a Hugging Face model's norms, RoPE and gated activations through our ops, and return the model.
+
+    It knows Llama, Mistral, Qwen2, Qwen3 and Gemma 3. Only this model changes, and its state dict stays as it was.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"blockops.patch: model is a {type(model).__name__}, but must be a torch.nn.Module")
+    bases = {base for module in model.modules() for base in type(module).__mro__}
+    if not any(patched.is_stock(base) and base.__name__.endswith("DecoderLayer") for base in bases):
+        raise ValueError(
+            f"blockops.patch: {type(model).__name__} has no decoder layer of a known family "
+            f"({', '.join(family.title for family in FAMILIES)}); "
+            'torch.compile(model, backend="blockops") takes any model'
+        )
+    # A subclass may have another `forward`, so only the stock classes themselves are replaced.
+    for module in model.modules():
+        if patched.is_stock(stock := type(module)):
+            module.__class__ = patched.subclass(stock.__name__)
+            # Accelerate's hooks call the `forward` that they found.
+            if getattr(getattr(module, "_old_forward", None), "__func__", None) is stock.forward:
+                module.__dict__["_old_forward"] = types.MethodType(type(module).forward, module)
+    return model

@@ -1,0 +1,88 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_blockops.functional.fp8 import dequantize_fp8, fp8_linear, quantize_fp8
+from torch_blockops.reference.blocks import ceil_div
+from torch_blockops.reference.fp8 import BLOCK
+
+
+def _product(x: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return fp8_linear(*quantize_fp8(x, scale_layout="column"), weight, scales, dtype=dtype)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(weight, scales)
+        return _product(x, weight, scales, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad @ dequantize_fp8(*ctx.saved_tensors, block="128x128", dtype=grad.dtype), None, None, None
+
+
+class FP8Linear(torch.nn.Module):
+    """A linear layer in E4M3, with blocks of 128x128 for its weight and of 1x128 for its input.
+
+    The buffers `weight` and `weight_scale_inv` are the pair that `quantize_fp8` returns, under the names that blockwise
+    FP8 checkpoints give them. They do not learn, and keep their dtypes when the module is cast. The input's gradient
+    is that of a plain product with the decoded weight. A new layer is all zeros, and `dtype` is its bias's.
+    """
+
+    weight: Tensor
+    weight_scale_inv: Tensor
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        blocks = ceil_div(out_features, BLOCK), ceil_div(in_features, BLOCK)
+        self.register_buffer("weight", torch.zeros(out_features, in_features, dtype=torch.float8_e4m3fn, device=device))
+        self.register_buffer("weight_scale_inv", torch.ones(blocks, dtype=torch.float32, device=device))
+        zeros = torch.nn.Parameter(torch.zeros(out_features, dtype=dtype, device=device)) if bias else None
+        self.register_parameter("bias", zeros)
+
+    @classmethod
+    def from_linear(cls, linear: torch.nn.Linear) -> "FP8Linear":
+        """Quantize a layer's weight, on its device, and copy its bias."""
+        layer = cls(linear.in_features, linear.out_features, bias=False, device="meta")
+        layer.weight, layer.weight_scale_inv = quantize_fp8(linear.weight.detach(), block="128x128")
+        if linear.bias is not None:
+            layer.bias = torch.nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
+        return layer.train(linear.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        device = "cuda" if x.is_cuda else "cpu"
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        product = _StraightThrough.apply if x.requires_grad and torch.is_grad_enabled() else _product
+        y, bias = product(x, self.weight, self.weight_scale_inv, dtype), self.bias
+        return y if bias is None else y + bias.to(dtype)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FP8Linear":
+        def keeping_dtypes(tensor: Tensor) -> Tensor:
+            if tensor is not self.weight and tensor is not self.weight_scale_inv:
+                return fn(tensor)
+            # A module's casts leave integers alone.
+            return fn(tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int32)).view(tensor.dtype)
+
+        return super()._apply(keeping_dtypes, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        weight, errors = state_dict.get(f"{prefix}weight", self.weight), args[-1]
+        if weight.dtype is self.weight.dtype:
+            super()._load_from_state_dict(state_dict, prefix, *args)
+        else:
+            errors.append(f"{prefix}weight is {weight.dtype}, but must be {self.weight.dtype}: load, then quantize")
