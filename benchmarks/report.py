@@ -22,12 +22,19 @@ _OTHER_CASES = """\
 The vision cases name their shape, and `lp_normalize` runs along their channels. p is 2 unless a case says otherwise.
 `l2_normalize_faithful` must have the right bits, and its peers need not. A peer's backward gets what its forward
 would have saved, such as a norm's scale or RoPE's tables, where ours computes it again."""
+_MODEL_METHOD = """\
+The model is a bf16 `LlamaForCausalLM` of LLaMA-3-8B's sizes, with 8 layers, random weights and a batch of 1. Times are
+wall-clock medians of 15 rounds in which the contenders take turns. Logits or gradients are checked against the stock
+model's first. Compile time is one sample, and ours includes importing the CuTe DSL and compiling our kernels."""
 
 
 def markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    notes = dict.fromkeys(_INFERENCE_CASES if timing.group == "inference" else _OTHER_CASES for timing in results.ops)
-    lines = ["\n\n".join([f"# Benchmarks on {results.card}", f"{versions}.", _METHOD, *notes, "## Targets"]), ""]
+    cases = dict.fromkeys(_INFERENCE_CASES if timing.group == "inference" else _OTHER_CASES for timing in results.ops)
+    notes = [_METHOD, *cases] if cases else []
+    if any(name.startswith("model_") for name in results.wall):
+        notes.append(_MODEL_METHOD)
+    lines = ["\n\n".join([f"# Benchmarks on {results.card}", f"{versions}.", *notes, "## Targets"]), ""]
     lines += _table(
         ["Target", "Bound", "Worst", "Outcome", "Missed by"],
         ([v.target, _bound(v), _number(v.worst, ".3f"), _outcome(v), _misses(v)] for v in judge(results) if v.values),
@@ -80,6 +87,10 @@ def _microseconds(value: float | None) -> str:
     return _number(value, ".2f" if value is not None and value < 10 else ".1f")
 
 
+def _duration(microseconds: float) -> str:
+    return f"{microseconds / 1e6:.1f} s" if microseconds >= 1e6 else f"{microseconds:.1f} us"
+
+
 def _bound(verdict: Verdict) -> str:
     return f"{verdict.relation} {verdict.bound:.3g}"
 
@@ -123,7 +134,7 @@ def _wall_lines(results: Results) -> list[str]:
     lines = []
     for timing in results.wall.values():
         peaks = {name: f" and {peak >> 20} MiB" for name, peak in timing.peak_bytes.items()}
-        times = ", ".join(f"{name} {time:.1f} us{peaks.get(name, '')}" for name, time in timing.times.items())
+        times = ", ".join(f"{name} {_duration(time)}{peaks.get(name, '')}" for name, time in timing.times.items())
         lines.append(f"{timing.name}: {times}" + (f" ({timing.note})" if timing.note else ""))
     if call := results.first_call:
         lines.append(

@@ -102,7 +102,8 @@ class Results:
         if isinstance(record, OpTiming):
             self.ops.append(record)
         elif isinstance(record, WallTiming):
-            self.wall[record.name] = record
+            # Contenders that each need a process of their own come one by one.
+            self.wall.setdefault(record.name, record).times.update(record.times)
         else:
             self.first_call = record
 

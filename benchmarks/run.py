@@ -17,6 +17,8 @@ from benchmarks.block import BlockJob
 from benchmarks.cases import CASES
 from benchmarks.cases.case import Case, PeerChoice
 from benchmarks.host import FirstCallJob, HostJob
+from benchmarks.models.compile_time import CompileTimeJob
+from benchmarks.models.steps import DecodeJob, GraphedDecodeJob, PrefillJob, TrainingJob
 from benchmarks.ops import BuildJob, OpsJob
 from benchmarks.peers import SLOW_BUILDS
 from benchmarks.results import OURS, OpTiming, Record, Results, Setting, label
@@ -25,10 +27,11 @@ from benchmarks.workers import Crash, Job
 
 _MOST_OP_WORKERS = 14
 _COMPILES_PER_TUNING = 8
-_OTHER_JOBS = (HostJob.name, BlockJob.name, TrainStepJob.name, FirstCallJob.name)
+_MODEL_JOBS = (PrefillJob, DecodeJob, GraphedDecodeJob, TrainingJob)
+_OTHER_JOBS = [job.name for job in (HostJob, BlockJob, TrainStepJob, FirstCallJob, *_MODEL_JOBS, CompileTimeJob)]
 _PACKAGES = (
     *("torch-blockops", "torch", "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi"),
-    *("flashinfer-python", "quack-kernels", "liger-kernel", "torchao"),
+    *("flashinfer-python", "quack-kernels", "liger-kernel", "torchao", "transformers"),
 )
 
 
@@ -52,9 +55,11 @@ def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[i
     # The workers already fill the cores, and a pool of compilers would stay busy into the timings.
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as empty_cache:
+    with tempfile.TemporaryDirectory() as empty_cache, tempfile.TemporaryDirectory() as empty_caches:
         ours_only = peers == "none"
         others = [HostJob(ours_only), BlockJob(), TrainStepJob(ours_only), FirstCallJob(Path(empty_cache))]
+        others += [job(ours_only) for job in _MODEL_JOBS]
+        others += [CompileTimeJob(*who, Path(empty_caches)) for who in (("Inductor", "inductor"), (OURS, "blockops"))]
         jobs: list[Job] = [*_builds(settings, peers), *_share_out(settings, peers)]
         jobs += [job for job in others if _matches(only, job.name) and not _matches(skip, job.name)]
         crashes = workers.run(jobs, keep, log)

@@ -43,7 +43,7 @@ class Verdict:
 
 
 def judge(results: Results) -> list[Verdict]:
-    return [*_inference(results), *_embeddings_and_vision(results), *_training(results)]
+    return [*_inference(results), *_embeddings_and_vision(results), *_training(results), *_models(results)]
 
 
 def _inference(results: Results) -> list[Verdict]:
@@ -150,6 +150,23 @@ def _training(results: Results) -> list[Verdict]:
         Verdict("training step, compiled, over the compiled twin", 1, step("twin compiled", "ours compiled")),
         Verdict("training step's peak, eager, of the eager twin's", 0.8, memory("eager"), "<="),
         Verdict("training step's peak, compiled, of the compiled twin's", 1, memory("compiled"), "<="),
+    ]
+
+
+def _models(results: Results) -> list[Verdict]:
+    jobs = "prefill", "decode", "graphed_decode", "training", "compile"
+    prefill, decode, graphed, training, compiling = (partial(_wall, results, f"model_{job}") for job in jobs)
+    return [
+        Verdict("patched decode over stock", 1.3, decode("stock", "ours patched")),
+        Verdict("patched decode over Liger", 1, decode("Liger", "ours patched")),
+        Verdict("patched prefill over stock", 1.15, prefill("stock", "ours patched")),
+        Verdict("patched prefill over Liger", 1, prefill("Liger", "ours patched")),
+        Verdict("patched training over stock", 1.15, training("stock", "ours patched")),
+        Verdict("patched training over Liger", 1, training("Liger", "ours patched")),
+        Verdict("backend's prefill over Inductor", 1, prefill("Inductor", "ours compiled")),
+        Verdict("backend's graphed decode over Inductor", 1, graphed("Inductor", "ours compiled")),
+        Verdict("backend's FP8 prefill over Inductor's bf16", 1.3, prefill("Inductor", "ours FP8")),
+        Verdict("backend's compile time, of Inductor's", 1.2, compiling(OURS, "Inductor"), "<="),
     ]
 
 

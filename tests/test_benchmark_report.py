@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks import cases, checks, report, run
+from benchmarks.models.steps import DecodeJob, GraphedDecodeJob, PrefillJob, TrainingJob
 from benchmarks.results import (
     CHANNELS_LAST,
     CONTIGUOUS,
@@ -49,6 +50,11 @@ def step(times, peak_bytes=None):
     return WallTiming(TrainStepJob.name, times, peak_bytes=peak_bytes or {})
 
 
+def model_times(job, ours, peer, bound):
+    assert {ours, peer} <= set(job.forms)
+    return [WallTiming(job.name, {ours: 100, peer: bound + step}) for step in (0.1, -0.1)]
+
+
 @pytest.fixture
 def small_cpu_inputs(monkeypatch):
     maps = cases.inputs.maps
@@ -85,7 +91,7 @@ def results_of(*records):
         ("memory", timing(scratch_bytes=4), timing(scratch_bytes=400)),
         ("F.rms_norm", *(WallTiming("host", {OURS: us, "F.rms_norm": 10}) for us in (15, 15.1))),
         ("quack's", *(WallTiming("host", {OURS: us, "quack": 50, "quack forward only": 20}) for us in (19, 20))),
-        ("decode", *(WallTiming("block decode", {"ours eager": 100, "twin eager": us}) for us in (141, 139))),
+        ("block decode", *(WallTiming("block decode", {"ours eager": 100, "twin eager": us}) for us in (141, 139))),
         ("first call", FirstCall(1.0, 1, []), FirstCall(1.0, 1, ["kernel.o"])),
         ("first call", FirstCall(1.0, 1, []), FirstCall(1.0, 0, [])),
         ("pools of 7x7", *around("global_max_pool:1024x2048x7x7", CHANNELS_LAST, copy=80)),
@@ -104,12 +110,25 @@ def results_of(*records):
         *(("qk_norm_rope, over", *around(name, peer=98)) for name in ("qk_norm_rope", "apply_rope_table_backward")),
         *(("qk_norm_rope, of copy", *around(name, copy=90)) for name in ("geglu", "geglu_backward")),
         *(("qk_norm_rope, over", *around(name, peer=98)) for name in ("geglu", "geglu_backward")),
-        ("over Inductor", *(both_ways({"Inductor": 200, "Inductor too": us, "Liger": 1}) for us in (131, 129))),
+        (
+            "backward, over Inductor",
+            *(both_ways({"Inductor": 200, "Inductor too": us, "Liger": 1}) for us in (131, 129)),
+        ),
         ("step, eager, over the eager", *(step({"ours eager": 100, "twin eager": us}) for us in (121, 119))),
-        ("over Liger", *(step({"ours eager": 100, "Liger": us}) for us in (100, 99))),
+        ("eager, over Liger", *(step({"ours eager": 100, "Liger": us}) for us in (100, 99))),
         ("step, compiled", *(step({"ours compiled": 100, "twin compiled": us}) for us in (100, 99))),
         ("peak, eager", *(step({}, {"ours eager": peak, "twin eager": 100}) for peak in (80, 81))),
         ("peak, compiled", *(step({}, {"ours compiled": peak, "twin compiled": 100}) for peak in (100, 101))),
+        ("decode over stock", *model_times(DecodeJob, "ours patched", "stock", 130)),
+        ("decode over Liger", *model_times(DecodeJob, "ours patched", "Liger", 100)),
+        ("prefill over stock", *model_times(PrefillJob, "ours patched", "stock", 115)),
+        ("prefill over Liger", *model_times(PrefillJob, "ours patched", "Liger", 100)),
+        ("training over stock", *model_times(TrainingJob, "ours patched", "stock", 115)),
+        ("training over Liger", *model_times(TrainingJob, "ours patched", "Liger with its unfused loss", 100)),
+        ("backend's prefill", *model_times(PrefillJob, "ours compiled", "Inductor", 100)),
+        ("graphed decode", *model_times(GraphedDecodeJob, "ours compiled", "Inductor", 100)),
+        ("FP8 prefill", *model_times(PrefillJob, "ours FP8", "Inductor", 130)),
+        ("compile time", *(WallTiming("model_compile", {OURS: us, "Inductor": 100}) for us in (119, 121))),
     ],
 )
 def test_targets(target, just_met, just_missed):
@@ -125,6 +144,12 @@ def test_targets(target, just_met, just_missed):
 def test_targets_leave_out_the_search_and_the_gemm():
     slow = [timing("quantize_nvfp4", "mse", copy=50), timing("fp8_linear", tokens=SMALL, peer=50)]
     assert not any(verdict.misses for verdict in judge(results_of(*slow)))
+
+
+def test_contenders_from_separate_processes_are_judged_together():
+    results = results_of(WallTiming("model_compile", {"Inductor": 2e7}), WallTiming("model_compile", {OURS: 3e7}))
+    assert [verdict.worst for verdict in judge(results) if verdict.values] == [1.5]
+    assert "Inductor 20.0 s, ours 30.0 s" in report.markdown(results)
 
 
 def test_skip_takes_wildcards():

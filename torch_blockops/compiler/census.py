@@ -15,15 +15,15 @@ from torch_blockops.compiler.backend import bodies, rewrite
 _counts: ContextVar[Counter[str]] = ContextVar("counts")
 
 
-def _ops_in(module: GraphModule) -> Counter[str]:
+def ops_in(module: GraphModule) -> Counter[str]:
     names = [str(node.target).split(".") for node in module.graph.nodes if node.op == "call_function"]
     own = Counter(name[1] for name in names if name[0] == "blockops")
-    return sum((_ops_in(body) for body, _ in bodies(module)), own)
+    return sum((ops_in(body) for body, _ in bodies(module)), own)
 
 
 def _counting_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     rewrite(module)
-    ops = _ops_in(module)
+    ops = ops_in(module)
 
     def run(*args: Any) -> Any:
         _counts.get(Counter()).update(ops)

@@ -40,8 +40,8 @@ _SIGNATURES = {
 # The rules judge these by the tensors that go in and come out, not by their other arguments.
 CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double")
 RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten")
-VIEWS = (*RESHAPES, "getitem", "narrow", "select", "chunk", "split", "unbind")
-VIEWS += ("unsqueeze", "squeeze", "transpose", "permute")
+_SLICES = ("getitem", "narrow", "select", "chunk", "split", "unbind")
+VIEWS = (*RESHAPES, *_SLICES, "unsqueeze", "squeeze", "transpose", "permute")
 _FREE_FORM = (*CASTS, *VIEWS, "contiguous", "clone", "repeat", "tile")
 
 _NAMES = {name: name for name in (*_SIGNATURES, *_FREE_FORM)}

@@ -80,7 +80,7 @@ class FP8Linear(torch.nn.Module):
 
         return super()._apply(keeping_dtypes, recurse)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         weight, errors = state_dict.get(f"{prefix}weight", self.weight), args[-1]
         if weight.dtype is self.weight.dtype:
             super()._load_from_state_dict(state_dict, prefix, *args)

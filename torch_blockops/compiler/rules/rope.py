@@ -12,7 +12,7 @@ from torch_blockops.compiler.program import Program, readers
 from torch_blockops.compiler.rotations import Rotation, rotations
 
 # By rank: the orders of dimensions that may give `[B, H, S, D]` or `[T, H, D]`.
-_ORDERS = {4: [(0, 1, 2, 3), (0, 2, 1, 3)], 3: [(0, 1, 2), (1, 0, 2)]}
+_ORDERS: dict[int, list[tuple[int, ...]]] = {4: [(0, 1, 2, 3), (0, 2, 1, 3)], 3: [(0, 1, 2), (1, 0, 2)]}
 
 
 def apply(program: Program) -> None:

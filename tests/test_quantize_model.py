@@ -1,0 +1,134 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from rewriting import Rewriting
+from tiny_models import FAMILIES, LAYERS, relative_error, tiny, token_ids, transformers
+
+import torch_blockops as ops
+from torch_blockops.nn import FP8Linear
+
+IDS = token_ids("cpu")
+
+
+def decoded(data, scales, rows):
+    """In fp64, from the format's definition."""
+    every = scales.double().repeat_interleave(rows, -2).repeat_interleave(128, -1)
+    return data.double() * every[..., : data.shape[-2], : data.shape[-1]]
+
+
+def quantized_names(model):
+    return [name for name, module in model.named_modules() if isinstance(module, FP8Linear)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("width", "outputs"), [(512, 256), (200, 72)])
+def test_the_layer_and_its_gradients(dtype, width, outputs, device):
+    linear = torch.nn.Linear(width, outputs, device=device, dtype=dtype)
+    layer, x = FP8Linear.from_linear(linear), torch.randn(2, 7, width, device=device, dtype=dtype, requires_grad=True)
+    weight, y = decoded(layer.weight, layer.weight_scale_inv, 128), layer(x)
+    assert y.dtype is dtype
+    assert relative_error(weight, linear.weight) < 0.04
+    assert relative_error(y, F.linear(decoded(*ops.quantize_fp8(x), 1), weight, linear.bias.double())) < 5e-3
+    assert torch.equal(layer(x.detach()), y)
+    y.backward(grad := torch.randn_like(y))
+    assert relative_error(x.grad, grad.double() @ weight) < 5e-3
+    assert relative_error(layer.bias.grad, grad.double().sum((0, 1))) < 5e-3
+
+
+def test_a_cast_leaves_the_codes_and_autocast_sets_the_result(device):
+    layer = FP8Linear.from_linear(torch.nn.Linear(128, 16))
+    moved = copy.deepcopy(layer).to(device, torch.float16)
+    assert [t.dtype for t in moved.state_dict().values()] == [torch.float16, torch.float8_e4m3fn, torch.float32]
+    assert torch.equal(moved.weight_scale_inv.cpu(), layer.weight_scale_inv)
+    with torch.autocast(device, torch.bfloat16):
+        assert moved(torch.ones(1, 128, device=device)).dtype is torch.bfloat16
+
+
+def test_a_state_dict_loads_unless_it_is_unquantized():
+    linear, fresh, x = torch.nn.Linear(200, 16), FP8Linear(200, 16), torch.randn(3, 200)
+    fresh.load_state_dict(FP8Linear.from_linear(linear).state_dict())
+    with pytest.raises(RuntimeError, match=r"weight is torch\.float32"):
+        fresh.load_state_dict(linear.state_dict(), strict=False)
+    assert torch.equal(fresh(x), FP8Linear.from_linear(linear)(x))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_decoder_is_quantized_and_the_head_is_not(family, device):
+    stock, ids = tiny(family, torch.bfloat16, device), token_ids(device)
+    model = copy.deepcopy(stock)
+    assert ops.quantize(ops.quantize(model, "fp8"), "fp8") is model
+    assert len(quantized_names(model)) == 7 * LAYERS
+    assert type(model.lm_head) is torch.nn.Linear
+    assert relative_error(model(ids).logits, stock(ids).logits) < 0.15
+    assert model.generate(ids, max_new_tokens=2).shape == (2, 18)
+
+
+@pytest.mark.parametrize("convert", [copy.copy, ops.patch])
+def test_the_backend_quantizes_each_activation_once_where_it_is_made(convert, device):
+    torch._dynamo.reset()
+    model, ids = ops.quantize(convert(tiny("llama", device=device)), "fp8"), token_ids(device)
+    assert ops.explain(model, ids) == {
+        "rms_norm_fp8": 1,
+        "fused_add_rms_norm_fp8": 2 * LAYERS - 1,
+        "swiglu_fp8": LAYERS,
+        "quantize_fp8": LAYERS,  # attention's output
+        "fp8_linear": 7 * LAYERS,
+        "apply_rope_table": LAYERS,
+        "fused_add_rms_norm": 1,  # before the head
+    }
+    compiled = torch.compile(model, backend="blockops" if device == "cuda" else Rewriting(), fullgraph=True)
+    # A last bit can move a code, so this is a share of what FP8 itself costs.
+    cost = relative_error(model(ids).logits, tiny("llama", device=device)(ids).logits)
+    assert relative_error(compiled(ids).logits, model(ids).logits) < cost / 2
+
+
+@pytest.mark.parametrize(
+    ("skip", "left"), [(["down_proj"], 2), ("mlp", 6), (["layers.0", "model.layers.1.self_attn.o_proj"], 8)]
+)
+def test_skip(skip, left):
+    assert len(quantized_names(ops.quantize(tiny("llama"), "fp8", skip=skip))) == 7 * LAYERS - left
+
+
+def test_a_classifier_keeps_its_head():
+    model = ops.quantize(transformers.LlamaForSequenceClassification(tiny("llama").config), "fp8")
+    assert (len(quantized_names(model)), type(model.score)) == (7 * LAYERS, torch.nn.Linear)
+
+
+def test_a_plain_module_keeps_what_it_shares():
+    embedding, shared, head = torch.nn.Embedding(8, 16), torch.nn.Linear(16, 16), torch.nn.Linear(16, 8)
+    head.weight = embedding.weight
+    model = ops.quantize(torch.nn.Sequential(embedding, shared, shared, head), "fp8")
+    assert isinstance(model[1], FP8Linear) and model[1] is model[2] and model[3] is head
+
+
+def test_transformers_reads_what_is_saved(tmp_path):
+    pytest.importorskip("accelerate")
+    model = tiny("qwen2")
+    config = model.config
+    ops.quantize(model, "fp8", skip=["down_proj"]).save_pretrained(tmp_path)
+    assert not hasattr(config, "quantization_config")
+    decoding = transformers.FineGrainedFP8Config(dequantize=True)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=decoding)
+    ours, theirs = model.model.layers[1].mlp, loaded.model.layers[1].mlp
+    assert (
+        relative_error(theirs.up_proj.weight, decoded(ours.up_proj.weight, ours.up_proj.weight_scale_inv, 128)) < 1e-6
+    )
+    assert torch.equal(theirs.down_proj.weight, ours.down_proj.weight)
+
+
+def test_an_error_leaves_the_model_as_it_was():
+    model = tiny("llama")
+    with pytest.raises(ValueError, match="format"):
+        ops.quantize(model, "int8")
+    with pytest.raises(ValueError, match="'proj', which names no module"):
+        ops.quantize(model, "fp8", skip=["proj"])
+    model.model.layers[1].mlp.down_proj.weight.data[3, 5] = torch.nan
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj\.weight holds NaN"):
+        ops.quantize(model, "fp8")
+    assert not quantized_names(model) and all(parameter.requires_grad for parameter in model.parameters())
+    with pytest.raises(ValueError, match="meta device"):
+        ops.quantize(model.to("meta"), "fp8")
+    with pytest.raises(ValueError, match=r"no torch\.nn\.Linear"):
+        ops.quantize(torch.nn.ReLU(), "fp8")
