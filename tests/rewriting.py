@@ -22,9 +22,11 @@ class Rewriting:
     def __call__(self, module, inputs):
         rewrite(module)
         module.graph.lint()
+        # This may make Dynamo start again, with a symbolic float as a constant.
+        compiled = aot_eager(module, inputs)
         self.counts += ops_in(module)
         self.graphs += 1
-        return aot_eager(module, inputs)
+        return compiled
 
 
 def cases(*functions, **named):

@@ -53,9 +53,8 @@ def test_dynamic_shapes_take_one_graph(family, device):
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
     for batch, length in ((3, 12), (5, 17)):
         ids = token_ids(device, batch, length)
-        with torch._dynamo.config.patch(error_on_recompile=True):
-            assert relative_error(compiled(ids, use_cache=False).logits, model(ids).logits) < 1e-5
-    assert {name: count // backend.graphs for name, count in backend.counts.items()} == COUNTS[family]
+        assert relative_error(compiled(ids, use_cache=False).logits, model(ids).logits) < 1e-5
+    assert (backend.graphs, backend.counts) == (1, COUNTS[family])
 
 
 def test_checkpointed_layers_are_rewritten():
@@ -64,7 +63,9 @@ def test_checkpointed_layers_are_rewritten():
         return torch.compile(model, backend=backend, fullgraph=True)
 
     backend = Rewriting()
-    assert_as_accurate_as_stock("llama", "cpu", convert)
+    # The stock attention sets a context variable, which would break the graph.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        assert_as_accurate_as_stock("llama", "cpu", convert)
     assert backend.counts == _LLAMA | {"rms_norm": 1 + LAYERS, "fused_add_rms_norm": LAYERS}
 
 
