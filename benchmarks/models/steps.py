@@ -89,7 +89,7 @@ def _check(results: list[Tensor], expected: list[Tensor], tolerance: float) -> N
 
 def prefill(model: Any) -> Step:
     ids = llama.token_ids(llama.TOKENS)
-    return torch.no_grad()(lambda: [model(ids, use_cache=False, logits_to_keep=1).logits])
+    return torch.no_grad()(lambda: [model(ids, logits_to_keep=1).logits])
 
 
 class PrefillJob(_ModelJob):
