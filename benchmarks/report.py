@@ -24,8 +24,9 @@ The vision cases name their shape, and `lp_normalize` runs along their channels.
 would have saved, such as a norm's scale or RoPE's tables, where ours computes it again."""
 _MODEL_METHOD = """\
 The model is a bf16 `LlamaForCausalLM` of LLaMA-3-8B's sizes, with 8 layers, random weights and a batch of 1. Times are
-wall-clock medians of 15 rounds in which the contenders take turns. Logits or gradients are checked against the stock
-model's first. Compile time is one sample, and ours includes importing the CuTe DSL and compiling our kernels."""
+wall-clock medians of 15 rounds in which the contenders take turns. Logits and gradients are checked first: each must be
+within 1.5 times the stock model's distance from an fp32 run, and FP8's logits within 0.4 of their norm. Compile time is
+one sample, and ours includes importing the CuTe DSL and compiling our kernels."""
 
 
 def markdown(results: Results) -> str:

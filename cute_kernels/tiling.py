@@ -182,7 +182,9 @@ def pooled_columns(count: int, height: int, width: int, vector: int) -> ColumnTi
     wide, narrow = (_column_tile(height, width // vector, vector, across, 8, 256) for across in (32, 8))
     if column_blocks(narrow, count, width) < _ENOUGH_BLOCKS and few_columns(count * height * width):
         return _column_tile(height, width // vector, vector, 8, 2 if height <= 128 else 8, 512)
-    return wide if vector < 4 or (height <= 2048 and column_blocks(wide, count, width) >= _ENOUGH_BLOCKS) else narrow
+    # Twice the threads keep a tall column's rounds few.
+    best = wide if vector < 4 or height <= 2048 else _column_tile(height, width // vector, vector, 16, 4, 512)
+    return best if vector < 4 or column_blocks(best, count, width) >= _ENOUGH_BLOCKS else narrow
 
 
 def normalized_columns(height: int, width: int, vector: int, inputs: int, item_bytes: int, few: bool) -> ColumnTile:

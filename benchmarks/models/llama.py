@@ -28,8 +28,8 @@ class Form(NamedTuple):
     model: Any
     # Entered around each call.
     setting: Callable[[], AbstractContextManager[Any]] = nullcontext
-    # How far its results may be from the stock model's. Unrelated ones are 1.4 apart.
-    tolerance: float = 0.1
+    # The relative error that it may have on that account. Unrelated results are 1.4 apart.
+    quantization_error: float = 0.0
 
 
 def build() -> Any:
@@ -46,6 +46,13 @@ def build() -> Any:
 
 def token_ids(count: int) -> Tensor:
     return torch.randint(VOCABULARY, (1, count), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+
+
+def in_fp32(model: Any) -> Any:
+    exact = copy.deepcopy(model).float()
+    # In fp32, attention saves every score for its backward pass.
+    exact.gradient_checkpointing_enable()
+    return exact
 
 
 def _sharing_weights(model: Any) -> Any:
@@ -67,7 +74,7 @@ def quantized(model: Any) -> Form:
 
     ours = _sharing_weights(model)
     torch_blockops.quantize(ours, "fp8")
-    return compiled(ours, "blockops")._replace(tolerance=0.4)
+    return compiled(ours, "blockops")._replace(quantization_error=0.4)
 
 
 def liger(model: Any, **options: bool) -> Form:

@@ -20,6 +20,7 @@ Step = Callable[[], list[Tensor]]
 Forms = dict[str, Callable[[Any], Form]]
 
 _CONTEXT = 512
+_SLACK = 1.5
 _EAGER: Forms = {"stock": Form, "ours patched": llama.patched, "Liger": llama.liger}
 _LIGER_LOSSES: Forms = {
     "Liger with its unfused loss": partial(llama.liger, fused_linear_cross_entropy=False, cross_entropy=True),
@@ -47,14 +48,17 @@ class _ModelJob(Job):
 
     def prepare(self) -> Steps:
         stock = llama.build()
-        expected = _settled(self.step_of(stock, stock))
+        exact = llama.in_fp32(stock)
+        expected = _settled(self.step_of(exact, exact))
+        del exact
+        stock_errors = _errors(_settled(self.step_of(stock, stock)), expected)
         for name, make in self.forms.items():
             if self._ours_only and name.startswith("Liger"):
                 continue
             try:
                 form = make(stock)
                 step = partial(_within, form.setting, self.step_of(stock, form.model))
-                _check(_settled(step), expected, form.tolerance)
+                _check(_errors(_settled(step), expected), stock_errors, form.quantization_error)
                 self._steps[name] = step
             except Exception as error:
                 self._failures[name] = describe(error)
@@ -80,11 +84,15 @@ def _settled(step: Step) -> list[Tensor]:
     return step()
 
 
-def _check(results: list[Tensor], expected: list[Tensor], tolerance: float) -> None:
-    for place, (got, want) in enumerate(zip(results, expected, strict=True)):
-        error = ((got - want).norm(dtype=torch.float32) / want.norm(dtype=torch.float32)).item()
-        if not error <= tolerance:
-            raise WrongOutputError(f"result {place} differs from the stock model's by {error:.3g}")
+def _errors(results: list[Tensor], expected: list[Tensor]) -> list[float]:
+    return [((got - want).norm() / want.norm()).item() for got, want in zip(results, expected, strict=True)]
+
+
+def _check(errors: list[float], stock_errors: list[float], quantization_error: float) -> None:
+    """What bf16 itself costs differs widely among the gradients, so no one tolerance would suit them all."""
+    for place, (error, stock_error) in enumerate(zip(errors, stock_errors, strict=True)):
+        if not error <= max(_SLACK * stock_error, quantization_error):
+            raise WrongOutputError(f"result {place} is {error:.3g} from fp32, and the stock model's {stock_error:.3g}")
 
 
 def prefill(model: Any) -> Step:
