@@ -160,5 +160,7 @@ def test_explain_counts_across_graph_breaks_every_time():
         torch._dynamo.graph_break()
         return norm(y * model)
 
-    assert [ops.explain(twice, torch.ones(2, 8), model=2) for _ in range(10)] == [{"rms_norm": 2}] * 10
+    assert [ops.explain(twice, torch.ones(rows, 8), model=2) for rows in range(2, 12)] == [{"rms_norm": 2}] * 10
+    torch.compile(twice, backend=(backend := Rewriting()))(torch.ones(2, 8), model=2)
+    assert backend.graphs == 2
     assert ops.explain(torch.sin, torch.ones(2)) == {}

@@ -84,6 +84,16 @@ def test_the_backend_quantizes_each_activation_once_where_it_is_made(convert, de
     assert relative_error(compiled(ids).logits, model(ids).logits) < cost / 2
 
 
+def test_an_activation_that_needs_a_gradient_is_still_quantized_once():
+    torch._dynamo.reset()
+    model, x = ops.quantize(tiny("llama"), "fp8"), torch.randn(2, 5, 128, requires_grad=True)
+    counts = ops.explain(model, inputs_embeds=x)
+    assert (counts["quantize_fp8"], counts["fp8_linear"]) == (4 * LAYERS, 7 * LAYERS)
+    compiled = torch.compile(model, backend=Rewriting(), fullgraph=True)
+    ours, eager = (torch.autograd.grad(run(inputs_embeds=x).logits.square().sum(), x)[0] for run in (compiled, model))
+    assert relative_error(ours, eager) < 0.05
+
+
 @pytest.mark.parametrize(
     ("skip", "left"), [(["down_proj"], 2), ("mlp", 6), (["layers.0", "model.layers.1.self_attn.o_proj"], 8)]
 )
@@ -118,6 +128,23 @@ def test_transformers_reads_what_is_saved(tmp_path):
     assert torch.equal(theirs.down_proj.weight, ours.down_proj.weight)
 
 
+def test_partial_blocks_warn_when_saved_and_load_into_a_fresh_model(tmp_path):
+    model, fresh = (ops.quantize(tiny("llama", hidden_size=192, initializer_range=size), "fp8") for size in (0.05, 1.0))
+    with pytest.warns(UserWarning, match="not multiples of 128"):
+        model.save_pretrained(tmp_path)
+    fresh.load_state_dict(pytest.importorskip("safetensors.torch").load_file(tmp_path / "model.safetensors"))
+    assert torch.equal(fresh(IDS).logits, model(IDS).logits)
+
+
+@torch.no_grad()
+def test_layers_whose_weights_their_owner_reads_are_left():
+    encoder = torch.nn.Sequential(torch.nn.TransformerEncoderLayer(16, 2, batch_first=True), torch.nn.Linear(16, 4))
+    assert quantized_names(ops.quantize(encoder.eval(), "fp8")) == ["1"]
+    config = transformers.T5Config(vocab_size=96, d_model=16, d_ff=32, d_kv=8, num_layers=1, num_heads=2)
+    t5 = ops.quantize(transformers.T5ForConditionalGeneration(config), "fp8")
+    assert t5(IDS, decoder_input_ids=IDS).logits.isfinite().all()
+
+
 def test_an_error_leaves_the_model_as_it_was():
     model = tiny("llama")
     with pytest.raises(ValueError, match="format"):
@@ -128,6 +155,10 @@ def test_an_error_leaves_the_model_as_it_was():
     with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj\.weight holds NaN"):
         ops.quantize(model, "fp8")
     assert not quantized_names(model) and all(parameter.requires_grad for parameter in model.parameters())
+    with pytest.raises(TypeError, match="float64"):
+        ops.quantize(tiny("llama", torch.float64), "fp8")
+    with model.model.layers[0].mlp.up_proj.register_forward_hook(print), pytest.raises(ValueError, match="has hooks"):
+        ops.quantize(model, "fp8")
     with pytest.raises(ValueError, match="meta device"):
         ops.quantize(model.to("meta"), "fp8")
     with pytest.raises(ValueError, match=r"no torch\.nn\.Linear"):

@@ -36,6 +36,7 @@ def gemma(x, w):
     power=lambda x, w: (x.square().mean([-1], True) + EPS) ** -0.5 * x * w,
     weight_first=lambda x, w: w * x * (1 / (x**2).mean(-1, keepdim=True).add(EPS).sqrt()),
     statistic_in_fp32=lambda x, w: x * torch.rsqrt(x.float().pow(2).mean(-1, True) + EPS).to(x.dtype) * w,
+    numpy_keywords=lambda x, w: x * ((x * x).mean(axis=-1, keepdims=True) + EPS).rsqrt() * w,
     unweighted=lambda x, w: unit(x),
     transposed=lambda x, w: llama(x.transpose(0, 1), w).transpose(0, 1).view(-1),
 )
@@ -131,6 +132,12 @@ def test_a_symbolic_eps_is_guarded():
     assert set(backend.counts) == {"rms_norm"}
 
 
+def test_a_symbolic_width_is_found_and_an_eps_from_a_size_is_left():
+    assert rewritten(lambda x, w: F.rms_norm(x, w.shape, w, EPS), *inputs(), dynamic=True) == NORM
+    by_size = lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1, True) + 1 / x.shape[0]) * w  # noqa: E731
+    assert rewritten(by_size, *inputs(), dynamic=True) == {}
+
+
 def add_and_norm(x, w, r):
     h = r + x
     return llama(h, w), h
@@ -170,6 +177,7 @@ def adds_without_grad(x, w, r):
 @cases(
     makes_its_weight_from_the_sum,
     adds_without_grad,
+    frozen_sum=lambda x, w, r: add_and_norm(x.detach(), w, r.detach()),
     broadcast=lambda x, w, r: llama(x + r[:1], w),
     bias=lambda x, w, r: llama(x + w, w),
     number=lambda x, w, r: llama(x + 1, w),

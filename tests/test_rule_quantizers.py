@@ -31,6 +31,15 @@ def test_a_producer_and_a_quantizer_are_fused(producer, format, device):
     assert rewritten(function, *inputs(device)) == {f"{producer}_{format}": 1}
 
 
+@pytest.mark.parametrize("producer", PRODUCERS)
+def test_rows_flattened_on_the_way_are_fused(producer):
+    def function(x, r, w):
+        y, *h = PRODUCERS[producer](x, r, w)
+        return ops.quantize_fp8(y.view(-1, y.shape[-1])), h
+
+    assert rewritten(function, *inputs(), dynamic=True) == {f"{producer}_fp8": 1}
+
+
 def returns_its_rows(x, r, w):
     y = ops.rms_norm(x, w)
     return ops.quantize_fp8(y), y
@@ -53,6 +62,7 @@ def overwrites_its_input(x, r, w):
     overwrites_its_input,
     square_blocks=lambda x, r, w: ops.quantize_fp8(ops.swiglu(x, r), block="128x128"),
     the_sum=lambda x, r, w: ops.quantize_fp8(ops.fused_add_rms_norm(x, r, w)[1]),
+    other_rows=lambda x, r, w: ops.quantize_fp8(ops.rms_norm(x, w).view(-1, 64)),
     first_row=lambda x, r, w: ops.quantize_fp8(ops.rms_norm(x, w)[0]),
     geglu=lambda x, r, w: ops.quantize_fp8(ops.geglu(x, r)),
 )

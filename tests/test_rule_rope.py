@@ -118,7 +118,7 @@ def two_pairings(q, k, angles):
     return by_halves(q, cos, sin), by_neighbours(k, cos, sin)
 
 
-@cases(turns_twice, two_tables, two_pairings)
+@cases(turns_twice, two_tables, two_pairings, frozen_k=lambda q, k, a: whole(q, k.detach(), a.detach()))
 def test_rotations_that_are_no_pair_stay_apart(function):
     assert rewritten(function, *inputs()) == {"apply_rope_table": 2}
 
@@ -170,6 +170,16 @@ def by_halves_with(second):
 )
 def test_a_near_miss_is_left(function):
     assert rewritten(function, *inputs()) == {}
+
+
+def test_a_table_whose_gradient_the_graph_takes_is_left():
+    def gradient(q, k, angles):
+        wide = twice(angles)[:, None]
+        cos = wide.cos()
+        return torch.autograd.grad((q * cos + rotate_half(q) * wide.sin()).sum(), cos)
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        assert rewritten(gradient, *inputs()) == {}
 
 
 def normalized(q, k, angles, q_weight, k_weight, k_eps=0.1, offset=0):

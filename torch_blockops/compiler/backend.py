@@ -27,13 +27,14 @@ def bodies(module: GraphModule) -> Iterator[tuple[GraphModule, dict[Node, Node]]
 
 
 def rewrite(module: GraphModule) -> None:
-    # Our ops have no forward-mode derivative.
-    if forward_ad._current_level < 0 and not any(map(_starts_forward_mode, all_nodes(module))):
+    if forward_ad._current_level < 0 and not any(map(_differentiates, all_nodes(module))):
         _rewrite(module, Program(module.graph, written_storages(module)))
 
 
-def _starts_forward_mode(node: Node) -> bool:
-    return getattr(node.target, "__name__", None) in ("enter_dual_level", "_enter_dual_level", "_make_dual")
+def _differentiates(node: Node) -> bool:
+    """Our ops have no forward mode, and `autograd.grad` may ask for the gradient of a step that a rule would drop."""
+    name = getattr(node.target, "__name__", None)
+    return node.target is torch.autograd.grad or name in ("enter_dual_level", "_enter_dual_level", "_make_dual")
 
 
 def _rewrite(module: GraphModule, program: Program) -> None:

@@ -1,48 +1,46 @@
 """Counts our ops in the graphs that a call runs."""
 
+import functools
 import types
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import register_bytecode_hook
 from torch.fx import GraphModule
 
 from torch_blockops.compiler.backend import bodies, rewrite
-
-# Counted as graphs run, since a graph that Dynamo has cached is not compiled again.
-_counts: ContextVar[Counter[str]] = ContextVar("counts")
 
 
 def ops_in(module: GraphModule) -> Counter[str]:
     names = [str(node.target).split(".") for node in module.graph.nodes if node.op == "call_function"]
     own = Counter(name[1] for name in names if name[0] == "blockops")
-    return sum((ops_in(body) for body, _ in bodies(module)), own)
-
-
-def _counting_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    rewrite(module)
-    ops = ops_in(module)
-
-    def run(*args: Any) -> Any:
-        _counts.get(Counter()).update(ops)
-        return module(*args)
-
-    return run
-
-
-def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return model(*args, **kwargs)
+    functions = [node for node in module.graph.nodes if str(node.target) == "autograd_function_apply"]
+    inner: list[Any] = [module.get_submodule(node.args[0].target) for node in functions]
+    return sum(map(ops_in, [*inner, *(body for body, _ in bodies(module))]), own)
 
 
 def count_ops(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, int]:
-    # Dynamo compiles one code object only a few times.
-    call = types.FunctionType(_call.__code__.replace(), globals())
     counts: Counter[str] = Counter()
-    token = _counts.set(counts)
-    try:
-        torch.compile(call, backend=_counting_backend, dynamic=False)(model, args, kwargs)
-    finally:
-        _counts.reset(token)
+    traced: list[types.CodeType] = []
+
+    def run(module: GraphModule, ops: Counter[str], *inputs: Any) -> Any:
+        counts.update(ops)
+        return module(*inputs)
+
+    def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        rewrite(module)
+        # After a graph break, one graph may serve every layer.
+        return functools.partial(run, module, ops_in(module))
+
+    # Dynamo compiles a frame only a few times, and then runs it eagerly. These compiles must neither meet that limit
+    # nor count against it later.
+    unlimited = torch._dynamo.config.patch(recompile_limit=2**16, accumulated_recompile_limit=2**16)
+    with unlimited, register_bytecode_hook(lambda code, _: traced.append(code)):
+        try:
+            torch.compile(lambda: model(*args, **kwargs), backend=backend, dynamic=False)()
+        finally:
+            for code in traced:
+                torch._dynamo.eval_frame.remove_from_cache(code)
     return dict(sorted(counts.items()))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._inductor.pattern_matcher import Match, get_mutation_region_id
 from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_symbols, free_unbacked_symbols
 
 from torch_blockops.compiler.memory import is_plain, tensors
 from torch_blockops.compiler.operations import equal, operation, value
@@ -45,7 +45,13 @@ def number(argument: Any) -> float:
     given = value(argument)
     require(isinstance(given, int | float | torch.SymFloat), f"{argument} is no number")
     require(not free_unbacked_symbols(given), f"{argument} depends on data")
+    require(not any(symbol.is_integer for symbol in free_symbols(given)), f"{argument} depends on a size")
     return float(given)
+
+
+def require_learning_alike(*nodes: Node) -> None:
+    """If one output of an op requires grad, all do."""
+    require(len({value(node).requires_grad for node in nodes}) == 1, "only one of its results requires grad")
 
 
 def require_plain_precision(match: Match, dtype: torch.dtype) -> None:

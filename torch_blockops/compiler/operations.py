@@ -44,6 +44,7 @@ _SLICES = ("getitem", "narrow", "select", "chunk", "split", "unbind")
 VIEWS = (*RESHAPES, *_SLICES, "unsqueeze", "squeeze", "transpose", "permute")
 _FREE_FORM = (*CASTS, *VIEWS, "contiguous", "clone", "repeat", "tile")
 
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _NAMES = {name: name for name in (*_SIGNATURES, *_FREE_FORM)}
 _NAMES |= {"truediv": "div", "multiply": "mul", "concat": "cat", "concatenate": "cat"}
 _FUNCTIONS = {
@@ -88,7 +89,8 @@ def _our_op(node: Node, op: Any) -> Operation | None:
 
 
 def _bound(node: Node, name: str, signature: dict[str, Any]) -> Operation | None:
-    arguments = signature | dict(zip(signature, node.args, strict=False)) | node.kwargs
+    keywords = {_NUMPY_KEYWORDS.get(keyword, keyword): each for keyword, each in node.kwargs.items()}
+    arguments = signature | dict(zip(signature, node.args, strict=False)) | keywords
     if max(len(arguments), len(node.args)) > len(signature) or any(each is _REQUIRED for each in arguments.values()):
         return None
     dim = arguments.get("dim")

@@ -1,4 +1,5 @@
 import copy
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch_blockops.models.patch import Model
 from torch_blockops.nn.fp8_linear import FP8Linear
 from torch_blockops.ops import checks
+from torch_blockops.reference.fp8 import BLOCK
 
 
 def quantize(model: Model, format: str, *, skip: Iterable[str] = ()) -> Model:
@@ -38,6 +40,9 @@ def quantize(model: Model, format: str, *, skip: Iterable[str] = ()) -> Model:
 def _quantized(name: str, layer: torch.nn.Linear) -> FP8Linear:
     if layer.weight.is_meta:
         raise ValueError(f"blockops.quantize: {name}.weight is on the meta device, but must be loaded")
+    checks.dtype("quantize", f"{name}.weight", layer.weight.dtype, (torch.bfloat16, torch.float16, torch.float32))
+    if layer._forward_hooks or layer._forward_pre_hooks:
+        raise ValueError(f"blockops.quantize: {name} has hooks, which would be lost; skip it, or add them afterwards")
     quantized = FP8Linear.from_linear(layer)
     if not quantized.weight_scale_inv.isfinite().all():
         raise ValueError(f"blockops.quantize: {name}.weight holds NaN or infinity")
@@ -53,7 +58,10 @@ def _chosen_layers(model: Any, skip: list[str]) -> dict[str, torch.nn.Linear]:
         if not any(names(part, name) for name in modules if name):
             raise ValueError(f"blockops.quantize: skip holds {part!r}, which names no module of the model")
     decoder = set((model.get_decoder() if hasattr(model, "get_decoder") else model).modules())
-    left = {module for name, module in modules.items() if any(names(part, name) for part in (*skip, "lm_head"))}
+    parts = *skip, "lm_head", *(getattr(model, "_keep_in_fp32_modules", None) or ())
+    left = {module for name, module in modules.items() if any(names(part, name) for part in parts)}
+    # Its fast path reads its layers' weights.
+    left.update(*(each.children() for each in model.modules() if isinstance(each, torch.nn.TransformerEncoderLayer)))
     if hasattr(model, "get_output_embeddings"):
         left.add(model.get_output_embeddings())
     allowed = decoder - left
@@ -75,9 +83,20 @@ def _record_in_config(model: Any) -> None:
     for module in model.modules():
         if "config" in vars(module):
             module.config = copy.deepcopy(module.config, copies)
+    shapes = [module.weight.shape for module in model.modules() if isinstance(module, FP8Linear)]
+    if any(size > BLOCK and size % BLOCK for shape in shapes for size in shape):
+        model.register_state_dict_pre_hook(_warn_of_partial_blocks)
     model.config.quantization_config = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
+        "weight_block_size": [BLOCK, BLOCK],
         "modules_to_not_convert": [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)],
     }
+
+
+def _warn_of_partial_blocks(*_: Any) -> None:
+    warnings.warn(
+        "blockops: this model has FP8 layers whose sizes are not multiples of 128, which from_pretrained decodes "
+        "wrongly or not at all; to load them, quantize a fresh model and call load_state_dict",
+        stacklevel=2,
+    )

@@ -9,19 +9,17 @@ from torch_blockops.reference.blocks import ceil_div
 from torch_blockops.reference.fp8 import BLOCK
 
 
-def _product(x: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return fp8_linear(*quantize_fp8(x, scale_layout="column"), weight, scales, dtype=dtype)
-
-
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(weight, scales)
-        return _product(x, weight, scales, dtype)
+    def forward(
+        ctx: Any, x: Tensor, data: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.save_for_backward(weight, weight_scales)
+        return fp8_linear(data, scales, weight, weight_scales, dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad @ dequantize_fp8(*ctx.saved_tensors, block="128x128", dtype=grad.dtype), None, None, None
+        return grad @ dequantize_fp8(*ctx.saved_tensors, block="128x128", dtype=grad.dtype), *[None] * 5
 
 
 class FP8Linear(torch.nn.Module):
@@ -64,8 +62,9 @@ class FP8Linear(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         device = "cuda" if x.is_cuda else "cpu"
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        product = _StraightThrough.apply if x.requires_grad and torch.is_grad_enabled() else _product
-        y, bias = product(x, self.weight, self.weight_scale_inv, dtype), self.bias
+        operands, bias = (*quantize_fp8(x, scale_layout="column"), self.weight, self.weight_scale_inv), self.bias
+        learns = x.requires_grad and torch.is_grad_enabled()
+        y = _StraightThrough.apply(x, *operands, dtype) if learns else fp8_linear(*operands, dtype=dtype)
         return y if bias is None else y + bias.to(dtype)
 
     def extra_repr(self) -> str:

@@ -6,36 +6,53 @@ import torch
 from torch.fx import Node
 
 from torch_blockops.compiler.edit import Edit, attempt, require
-from torch_blockops.compiler.operations import Operation, operation
+from torch_blockops.compiler.operations import RESHAPES, Operation, equal, input_of, operation, value
 from torch_blockops.compiler.program import Program, by_output
 from torch_blockops.compiler.quantizers import quantizers
 
+_ROWS = ("x", "residual", "gate", "up")
 _PRODUCERS = [f"blockops.{name}" for name in ("rms_norm", "fused_add_rms_norm", "swiglu")]
 
 
 def apply(program: Program) -> None:
     for node, quantizer in quantizers(program):
-        source, found = quantizer.input, operation(quantizer.input)
+        steps = [quantizer.input]
+        if rows := _flattened_from(steps[0]):
+            steps.append(rows)
+        found = operation(steps[-1])
         if found and found.name == "getitem" and found.arguments["1"] == 0:
-            source, found = found.input, operation(found.input)
+            steps.append(found.input)
+            found = operation(found.input)
             # Of any other producer, that would be the first row.
             found = found if found and found.name == "blockops.fused_add_rms_norm" else None
         if found and found.name in _PRODUCERS:
-            attempt(program, _rewrite, node, quantizer, source, found)
+            attempt(program, _rewrite, node, quantizer, steps, found)
 
 
-def _rewrite(edit: Edit, node: Node, quantizer: Operation, source: Node, producer: Operation) -> None:
+def _flattened_from(node: Node) -> Node | None:
+    """`[..., D]` as a matrix `[rows, D]`."""
+    source = input_of(node, RESHAPES)
+    before, after = value(source), value(node)
+    is_flattened = source and before.ndim > 1 and equal(before.shape[-1:], after.shape[1:])
+    return source if is_flattened and before.dtype is after.dtype else None
+
+
+def _rewrite(edit: Edit, node: Node, quantizer: Operation, steps: list[Node], producer: Operation) -> None:
     options: dict[str, Any] = dict(quantizer.arguments)
-    rows = options.pop("x")
+    flattens = _flattened_from(options.pop("x"))
     require(options.pop("block", "1x128") == "1x128", "its blocks span rows")
     if "eps" in options:
         options["amax_eps"] = options.pop("eps")
+    arguments = producer.arguments | options
+    if flattens:
+        arguments |= {name: edit.call(torch.flatten, arguments[name], 0, -2) for name in _ROWS if name in arguments}
     name = producer.name.removeprefix("blockops.") + quantizer.name.removeprefix("blockops.quantize")
-    arguments, schema = producer.arguments | options, getattr(torch.ops.blockops, name).default._schema
+    schema = getattr(torch.ops.blockops, name).default._schema
     positional = [arguments.pop(each.name) for each in schema.arguments if not each.kwarg_only]
     data, scales, *side_outputs = edit.op(name, *positional, **arguments)
 
     outputs = by_output(node, (data, scales))
-    if side_outputs:
-        outputs |= {old: new for old, new in by_output(source, (None, *side_outputs)).items() if new}
-    edit.replace(outputs, [node, rows, source])
+    for h in side_outputs:
+        shaped = edit.call(torch.ops.aten.view_as.default, h, producer.input) if flattens else h
+        outputs |= {old: new for old, new in by_output(steps[-1], (None, shaped)).items() if new}
+    edit.replace(outputs, [node, *steps])

@@ -20,7 +20,7 @@ _INVERSE = Rounded(
 
 
 def _builtin(weight: PatternExpr | None) -> PatternExpr:
-    return Op("rms_norm", Widened(_X), (Ignored(),), weight, _EPS)
+    return Op("rms_norm", Widened(_X), KeywordArg("shape"), weight, _EPS)
 
 
 _UNWEIGHTED = Rounded(AnyOf(Op("mul", _INVERSE, Widened(_X)), Op("div", Widened(_X), _ROOT), _builtin(None)))
@@ -43,6 +43,7 @@ def apply(program: Program) -> None:
 def _rewrite(edit: Edit, node: Node, match: Match) -> None:
     x, eps, dtype = match.kwargs["x"], match.kwargs["eps"], value(node).dtype
     weight = match.kwargs.get("offset_weight", match.kwargs.get("weight"))
+    require(len(value(match.kwargs.get("shape", [-1]))) == 1, "it spans several dimensions")
     require(weight is None or torch.is_tensor(value(weight)), "its weight is a number")
     # Inductor makes one kernel of each of these, where we would leave two.
     require(not _CENTRED.match(x), "it is a layer norm")

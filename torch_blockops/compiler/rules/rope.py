@@ -6,7 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from torch_blockops.compiler.edit import Edit, Refusal, attempt, require, require_plain_precision
+from torch_blockops.compiler.edit import (
+    Edit,
+    Refusal,
+    attempt,
+    require,
+    require_learning_alike,
+    require_plain_precision,
+)
 from torch_blockops.compiler.operations import equal, value
 from torch_blockops.compiler.program import Program, readers
 from torch_blockops.compiler.rotations import Rotation, rotations
@@ -37,6 +44,7 @@ def _share_tables(program: Program, first: Rotation, second: Rotation) -> bool:
 
 
 def _rewrite(edit: Edit, group: Sequence[Rotation]) -> None:
+    require_learning_alike(*(rotation.node for rotation in group))
     for rotation in group:
         require_plain_precision(rotation.match, value(rotation.node).dtype)
         require(equal(value(rotation.heads).shape, value(rotation.node).shape), "a table is larger than the heads")
