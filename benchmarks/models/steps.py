@@ -51,6 +51,7 @@ class _ModelJob(Job):
         exact = llama.in_fp32(stock)
         expected = _settled(self.step_of(exact, exact))
         del exact
+        torch.cuda.empty_cache()
         stock_errors = _errors(_settled(self.step_of(stock, stock)), expected)
         for name, make in self.forms.items():
             if self._ours_only and name.startswith("Liger"):
