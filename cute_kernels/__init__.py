@@ -1,6 +1,17 @@
 """The CuTe DSL kernels behind `torch_blockops`. Internal: they trust their caller to have checked the arguments."""
 
-from cute_kernels import block_scaled, fp8_tiles, global_scale, norm_backward, normalize, pool, qk_norm_rope, rope, rows
+from cute_kernels import (
+    block_scaled,
+    fp8_tiles,
+    global_scale,
+    norm_backward,
+    normalize,
+    pool,
+    qk_norm_rope,
+    rope,
+    rows,
+    softmax_statistics,
+)
 
 __all__ = [
     "block_scaled",
@@ -12,4 +23,5 @@ __all__ = [
     "qk_norm_rope",
     "rope",
     "rows",
+    "softmax_statistics",
 ]

@@ -16,13 +16,14 @@ from cute_kernels.core.operands import VECTOR_BYTES, Role, RowOperands, describe
 from cute_kernels.core.stages import Encoder, Producer
 from cute_kernels.core.tile import Lane, ceil_div
 from cute_kernels.formats import floats, fp8, mx, nvfp4
-from cute_kernels.producers import gated, load, lp, norm
+from cute_kernels.producers import cross_entropy, gated, load, lp, norm
 from cute_kernels.runtime import cache, device
 
 _PRODUCERS: dict[str, Callable[..., Producer]] = {
     "load": load.Load,
     "gated": gated.Gated,
     "gated_gradients": gated.GatedGradients,
+    "cross_entropy_gradient": cross_entropy.CrossEntropyGradient,
     "rms_norm": norm.RmsNorm,
     "normalize": lp.Normalize,
     "decode_nvfp4": nvfp4.Decode,

@@ -94,6 +94,11 @@ def reduction(width: int, order: Reduction, encoder: Encoder, few: bool, archite
     return Schedule(tile, 1, _LOOK_AHEAD_BYTES // row_bytes, ballast)
 
 
+def softmax_tile(width: int, vector: int) -> Tile:
+    """A block loops over one row, which is a vocabulary wide."""
+    return Tile(width, vector, 256, min(ceil_div(width, 256 * vector), 4), 1)
+
+
 def heads_per_thread(heads: int, interleaved: bool, computes_angles: bool, few: bool) -> int:
     """For RoPE. More heads share the cost of their angles, and fewer finish sooner."""
     most = 1 if few else (2 if interleaved else 1) * (2 if computes_angles else 1)

@@ -5,14 +5,25 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cute_kernels import block_scaled, fp8_tiles, global_scale, norm_backward, normalize, pool, qk_norm_rope, rope, rows
+from cute_kernels import (
+    block_scaled,
+    fp8_tiles,
+    global_scale,
+    norm_backward,
+    normalize,
+    pool,
+    qk_norm_rope,
+    rope,
+    rows,
+    softmax_statistics,
+)
 from cute_kernels.runtime import cache, device
 from torch_blockops.ops import registry
 
 
 def forget_plans():
     planners = normalize.plan, pool.plan, qk_norm_rope.plan, rope.plan
-    for module in (block_scaled, fp8_tiles, global_scale, norm_backward, rows, *planners):
+    for module in (block_scaled, fp8_tiles, global_scale, norm_backward, rows, softmax_statistics, *planners):
         module._plan.cache_clear()
 
 

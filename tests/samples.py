@@ -35,6 +35,7 @@ ROPES = COMPUTED_ROPES + TABLE_ROPES
 NORMALIZERS = ["lp_normalize", "l2_normalize_faithful"]
 POOLS = ["global_avg_pool", "global_max_pool", "global_lp_pool"]
 HEAD_OPS = [*ROPES, "qk_norm_rope", "_apply_rope_backward", "_apply_rope_table_backward", "_qk_norm_rope_backward"]
+LOSS_OPS = ["_softmax_statistics", "_cross_entropy_backward"]
 PRODUCERS = ["rms_norm", "fused_add_rms_norm", "swiglu"]
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8"]
 FUSED = [f"{producer}_{format}" for format in FORMATS for producer in PRODUCERS]
@@ -73,6 +74,8 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
     if name in HEAD_OPS:
         build = _qk_norm_rope if "qk_norm" in name else _rope
         args, kwargs = build(name, device, shape or (2, 4, 3, WIDTH), dtype, **options)
+    elif name in LOSS_OPS:
+        args, kwargs = _loss(name, device, shape or (2, 3, WIDTH), dtype), {}
     elif name in BACKWARD_OPS:
         build = _norm_backward if name == "_rms_norm_backward" else _row_backward
         args, kwargs = build(name, device, shape or (2, 3, WIDTH), dtype, **options)
@@ -101,6 +104,13 @@ def _row_op(name, device, shape, dtype, weight=SAME, residual=SAME, global_scale
 def _row_backward(name, device, shape, dtype, **kwargs):
     count, defaults = (3, {}) if name.endswith("glu_backward") else (2, dict(p=2, dim=-1, eps=0.0))
     return tuple(randn(shape, dtype, device) for _ in range(count)), defaults | kwargs
+
+
+def _loss(name, device, shape, dtype):
+    x, by_row = randn(shape, dtype, device), (*shape[:-1], 1)
+    grad, maxima, sums = (torch.rand(by_row, dtype=torch.promote_types(dtype, FP32)) + low for low in (-0.5, 3, 1))
+    others = [t.to(device) for t in (grad, torch.randint(shape[-1], by_row), maxima, sums)]
+    return (x,) if name == "_softmax_statistics" else (x, *others)
 
 
 def _norm_backward(name, device, shape, dtype, weight=SAME, residual=SAME, **kwargs):
@@ -287,11 +297,12 @@ _OPTIONS = {
     "_apply_rope_backward": _FEWEST | {"inv-freq": dict(**_COMPUTED["inv-freq"], interleaved=False, pairs=16)},
     "_apply_rope_table_backward": _FEWEST | {"interleaved-partial": _TABLE["interleaved-partial"]},
     "_qk_norm_rope_backward": _QK | {"empty": _ROPE["empty"]},
+    **{name: _FEWEST | {"vocabulary": dict(shape=(3, 128256)), "empty": _ROWS["empty"]} for name in LOSS_OPS},
 }
 
 # The first sample of each op is a plain bf16 one.
 SAMPLES = {op: [Sample(op, id, options) for id, options in table.items()] for op, table in _OPTIONS.items()}
-# Autograd alone calls these. They have no typed function, and are in none of the lists below.
+# Only autograd and a patched model's loss call these. They have no typed function, and are in none of the lists below.
 BACKWARD_OPS = [op for op in SAMPLES if op.startswith("_")]
 BACKWARD_SAMPLES = [sample for op in BACKWARD_OPS for sample in SAMPLES[op]]
 OPS = [op for op in SAMPLES if op not in BACKWARD_OPS]

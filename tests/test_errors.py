@@ -222,7 +222,12 @@ def test_bad_argument(name, error, changes, options, device):
 
 
 @pytest.mark.parametrize(
-    "name", [n for n in OPS + BACKWARD_OPS if n not in ["nvfp4_global_scale", *ONE_TENSOR, *NORMALIZERS, *POOLS]]
+    "name",
+    [
+        n
+        for n in OPS + BACKWARD_OPS
+        if n not in ["nvfp4_global_scale", "_softmax_statistics", *ONE_TENSOR, *NORMALIZERS, *POOLS]
+    ],
 )
 def test_each_tensor_on_another_device(name, device):
     options = {"inv_freq": FP32} if name in COMPUTED_ROPES else {}

@@ -8,7 +8,7 @@ import itertools
 import pytest
 import torch
 from paths import NORM_BACKWARD_PATHS, NORMALIZE_PATHS, POOL_PATHS, QK_NORM_ROPE_PATHS
-from samples import NORMALIZERS, POOLS, SAMPLES, make_inputs
+from samples import LOSS_OPS, NORMALIZERS, POOLS, SAMPLES, make_inputs
 from tensors import BF16, E5M2, FP16, FP32, gapped, misaligned, odd_stride, sliced
 from verify import verify
 
@@ -78,6 +78,8 @@ CASES = [
     ("_swiglu_backward", (301, 127), FP16, dict(layout=misaligned)),
     ("_swiglu_backward", (617, 3420), BF16, dict(layout=sliced)),
     ("_geglu_backward", (301, 127), FP16, dict(layout=sliced)),
+    *((name, (7, 20001), FP16, dict(layout=misaligned)) for name in LOSS_OPS),
+    *((name, (301, 9000), FP32, dict(layout=sliced)) for name in LOSS_OPS),
     ("_apply_rope_backward", (3, 5, 7, 80), BF16, dict(k_heads=1, rotary_dim=20, interleaved=False)),
     ("_apply_rope_table_backward", (3, 7, 1391, 72), FP16, dict(k_heads=3, layout=gapped)),
     *(("_rms_norm_backward", *path) for path in NORM_BACKWARD_PATHS.values()),

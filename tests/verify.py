@@ -216,7 +216,22 @@ def _check_lp_backward(results, grad_y, x, p, dim, eps):
     _assert_gradient(*results, exact, x, terms.nan_to_num(0, 0), x)
 
 
+def _check_softmax_statistics(results, x):
+    assert torch.equal(results[0].cpu().double(), x.double().amax(-1, keepdim=True))
+    assert_accurate(results[1], 1 / x.double().softmax(-1).amax(-1, keepdim=True))
+
+
+def _check_cross_entropy_backward(results, x, grad, labels, maxima, sums):
+    shares, hits = (x.double() - maxima).exp() / sums, torch.nn.functional.one_hot(labels[..., 0], x.shape[-1])
+    # The exponent is rounded, by more the larger it is.
+    slack = torch.finfo(sums.dtype).eps * (2 + (x - maxima).abs()) * (shares + hits) * grad.abs()
+    assert results[0].dtype == x.dtype
+    assert_accurate(*results, (shares - hits) * grad, slack=slack)
+
+
 _BACKWARD_CHECKS = {
+    "_softmax_statistics": _check_softmax_statistics,
+    "_cross_entropy_backward": _check_cross_entropy_backward,
     "_rms_norm_backward": _check_norm_backward,
     "_swiglu_backward": functools.partial(_check_gated_backward, oracles.swiglu),
     "_geglu_backward": functools.partial(_check_gated_backward, oracles.geglu),

@@ -1,5 +1,6 @@
 """Conversions between register fragments and fp32."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -101,6 +102,11 @@ def quotient(a: Float32, b: Float32 | float, reciprocal: Float32 | float) -> Flo
     estimate = ptx.multiply(a, reciprocal)
     # With the remainder's sign this way round, a negative zero stays negative.
     return ptx.fma(ptx.fma(estimate, b, -a), -reciprocal, estimate)
+
+
+def exp(value: Float32) -> Float32:
+    """Its relative error grows with the argument, to 1e-6 at about 16."""
+    return ptx.approximate("ex2", value * math.log2(math.e))
 
 
 def magnitude(value: Float32) -> Float32:

@@ -92,8 +92,8 @@ class Rows(NamedTuple):
         offset = self.row_layout(row)
         return global_pointer(self.dtype, self.address + offset * self.operand.dtype.itemsize, self.operand.alignment)
 
-    def first(self) -> Any:
-        return cute.make_tensor(self.pointer(), cute.make_layout(1))[0]
+    def first(self, row: Int64 | int = 0) -> Any:
+        return cute.make_tensor(self.pointer(row), cute.make_layout(1))[0]
 
 
 @dataclass(frozen=True)

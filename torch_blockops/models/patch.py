@@ -1,16 +1,17 @@
 import types
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from torch_blockops.models import patched
 from torch_blockops.models.families import FAMILIES
+from torch_blockops.models.loss import causal_lm_loss
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def patch(model: Model) -> Model:
-    """Send a Hugging Face model's norms, RoPE and gated activations through our ops, and return the model.
+    """Send a Hugging Face model's norms, RoPE, gated activations and loss through our ops, and return the model.
 
     It knows Llama, Mistral, Qwen2, Qwen3 and Gemma 3. Only this model changes, and its state dict stays as it was.
     """
@@ -30,4 +31,15 @@ def patch(model: Model) -> Model:
             # Accelerate's hooks call the `forward` that they found.
             if getattr(getattr(module, "_old_forward", None), "__func__", None) is stock.forward:
                 module.__dict__["_old_forward"] = types.MethodType(type(module).forward, module)
+        if _has_stock_causal_loss(module):
+            module.loss_function = causal_lm_loss  # type: ignore[assignment]
     return model
+
+
+def _has_stock_causal_loss(module: Any) -> bool:
+    # Asking a model without a head for its loss would log a warning.
+    if getattr(module, "loss_type", None) != "ForCausalLM" or not hasattr(type(module), "loss_function"):
+        return False
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return module.loss_function is ForCausalLMLoss

@@ -3,6 +3,7 @@
 from torch_blockops.ops import (  # noqa: F401
     activation,
     block_scaled,
+    cross_entropy,
     fp8,
     fp8_linear,
     lp,
