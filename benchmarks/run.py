@@ -52,17 +52,23 @@ def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[i
     def log(message: str) -> None:
         print(f"{time.monotonic() - start:4.0f} s  {message}", flush=True)
 
+    def asked_for(jobs: Sequence[Job]) -> list[Job]:
+        return [job for job in jobs if _matches(only, job.name) and not _matches(skip, job.name)]
+
     # The workers already fill the cores, and a pool of compilers would stay busy into the timings.
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as empty_cache, tempfile.TemporaryDirectory() as empty_caches:
         ours_only = peers == "none"
         others = [HostJob(ours_only), BlockJob(), TrainStepJob(ours_only), FirstCallJob(Path(empty_cache))]
-        others += [job(ours_only) for job in _MODEL_JOBS]
-        others += [CompileTimeJob(*who, Path(empty_caches)) for who in (("Inductor", "inductor"), (OURS, "blockops"))]
-        jobs: list[Job] = [*_builds(settings, peers), *_share_out(settings, peers)]
-        jobs += [job for job in others if _matches(only, job.name) and not _matches(skip, job.name)]
-        crashes = workers.run(jobs, keep, log)
+        compiles = [CompileTimeJob(*who, Path(empty_caches)) for who in (("Inductor", "inductor"), (OURS, "blockops"))]
+        # Every model job holds a model of its own, and an 80 GB card holds one of these waves.
+        waves = [
+            [*_builds(settings, peers), *_share_out(settings, peers), *asked_for(others)],
+            asked_for([PrefillJob(ours_only), DecodeJob(ours_only), GraphedDecodeJob(ours_only)]),
+            asked_for([TrainingJob(ours_only), *compiles]),
+        ]
+        crashes = [crash for wave in waves for crash in workers.run(wave, keep, log)]
 
     retries = [_without_culprit(crash, results) for crash in crashes]
     final = [crash for crash, retry in zip(crashes, retries, strict=True) if retry is None]

@@ -113,7 +113,7 @@ def test_mode_and_options_reach_inductor_and_nothing_global_changes(monkeypatch)
     assert before == (config.get_config_copy(), torch._dynamo.config.get_config_copy())
 
 
-def test_a_cached_compile_follows_the_rules(monkeypatch, tmp_path):
+def test_a_cached_compile_follows_the_rules(monkeypatch):
     def uses_our_op(backend):
         torch._dynamo.reset()
         _, (code,) = run_and_get_code(torch.compile(norm, backend=backend), torch.ones(2, 8))

@@ -152,6 +152,20 @@ def test_contenders_from_separate_processes_are_judged_together():
     assert "Inductor 20.0 s, ours 30.0 s" in report.markdown(results)
 
 
+def test_the_model_jobs_take_turns_on_the_card(monkeypatch, tmp_path):
+    waves = []
+    monkeypatch.setattr(run.os, "environ", dict(run.os.environ))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some card")
+    monkeypatch.setattr(run.workers, "run", lambda jobs, *_: waves.append([job.name for job in jobs]) or [])
+    run.run(tmp_path / "results.json", ["block", "model_*"], ["model_decode"], [LARGE], "usual")
+    assert [wave for wave in waves if wave] == [
+        ["block"],
+        ["model_prefill", "model_graphed_decode"],
+        ["model_training", "model_compile", "model_compile"],
+    ]
+
+
 def test_skip_takes_wildcards():
     assert list(run._select(["quantize_mx*"], ["*:swizzled"], [LARGE])) == ["quantize_mxfp4", "quantize_mxfp8"]
 

@@ -39,11 +39,12 @@ def test_the_patch_gives_the_stock_tokens(stock, continues_like_stock, cache):
     assert continues_like_stock(patch(copy.deepcopy(stock)), cache)
 
 
-def test_the_rewrites_give_the_stock_tokens(stock, continues_like_stock):
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_the_rewrites_give_the_stock_tokens(stock, continues_like_stock, cache):
     torch._dynamo.reset()
     model, backend = copy.deepcopy(stock), Rewriting()
-    model.forward = torch.compile(model.forward, backend=backend, fullgraph=True, dynamic=False)
-    assert continues_like_stock(model, "static")
+    model.forward = torch.compile(model.forward, backend=backend, fullgraph=True, dynamic=cache == "dynamic")
+    assert continues_like_stock(model, cache)
     assert backend.counts["apply_rope_table"] == backend.graphs * model.config.num_hidden_layers > 0
 
 

@@ -6,6 +6,7 @@ import torch
 from torch_blockops.models import patched
 from torch_blockops.models.families import FAMILIES
 from torch_blockops.models.loss import causal_lm_loss
+from torch_blockops.ops import checks
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -15,8 +16,7 @@ def patch(model: Model) -> Model:
 
     It knows Llama, Mistral, Qwen2, Qwen3 and Gemma 3. Only this model changes, and its state dict stays as it was.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"blockops.patch: model is a {type(model).__name__}, but must be a torch.nn.Module")
+    checks.module("patch", model)
     bases = {base for module in model.modules() for base in type(module).__mro__}
     if not any(patched.is_stock(base) and base.__name__.endswith("DecoderLayer") for base in bases):
         raise ValueError(

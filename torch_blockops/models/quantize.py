@@ -20,8 +20,7 @@ def quantize(model: Model, format: str, *, skip: Iterable[str] = ()) -> Model:
         skip: layers to leave, each by a part of its dotted name, such as `"down_proj"` or `"layers.0"`. The head, and
             any layer that shares its weight with another module, are always left.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"blockops.quantize: model is a {type(model).__name__}, but must be a torch.nn.Module")
+    checks.module("quantize", model)
     checks.option("quantize", "format", format, ("fp8",))
     chosen = _chosen_layers(model, [skip] if isinstance(skip, str) else list(skip))
     if not chosen and not any(isinstance(module, FP8Linear) for module in model.modules()):

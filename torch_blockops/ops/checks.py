@@ -97,3 +97,8 @@ def writable(op: str, name: str, tensor: Tensor) -> None:
     strides = tensor.stride()
     if 0 in strides and tensor.numel() and any(s == 0 and n > 1 for n, s in zip(tensor.shape, strides, strict=True)):
         raise bad_value(op, name, f"an expanded view with strides {strides}", "a tensor whose elements do not overlap")
+
+
+def module(op: str, model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"blockops.{op}: model is a {type(model).__name__}, but must be a torch.nn.Module")
