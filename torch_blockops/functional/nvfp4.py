@@ -99,3 +99,11 @@ def swiglu_nvfp4(
 ) -> tuple[Tensor, Tensor]:
     """Return the `(data, scales)` of `swiglu` followed by `quantize_nvfp4`, to the bit, from one kernel."""
     return call("swiglu_nvfp4", gate, up, global_scale, scale_layout=scale_layout, scale_rule=scale_rule)
+
+
+def nvfp4_linear(x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `x @ weight.T + bias` in x's dtype, for an `[N, K]` weight as `quantize_nvfp4` returns it.
+
+    `x` and `bias` have gradients. On a GPU, a row's last bits may depend on how many rows come with it.
+    """
+    return call("nvfp4_linear", x, data, scales, global_scale, bias)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops.interop.autocast import widened
-from torch_blockops.interop.splits import ROW_RULES, SHARED_BY_ROWS, SUM, Arguments, Split, splits, sums_over_rows
+from torch_blockops.interop.autocast import with_casts
+from torch_blockops.interop.splits import ROW_RULES, SUM, Arguments, Split, splits, sums_over_rows
 from torch_blockops.ops.registry import CHECKERS, OPS
 
 _LIBRARY = torch.library.Library("blockops", "IMPL")
@@ -33,7 +33,7 @@ class _Batch:
         call = self.call
         return (
             call.name in ROW_RULES
-            and self.batched.keys().isdisjoint(SHARED_BY_ROWS)
+            and self.batched.keys().isdisjoint(call.shared_by_rows)
             and self.batched.keys() >= set(call.mutated)
             and not sums_over_rows(call)
             # Scales that have one dimension for all the rows cannot take another.
@@ -92,7 +92,7 @@ class _Batch:
 def _rule(op: torch._ops.OpOverload, info: Any, in_dims: tuple[Any, ...], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     # The dispatcher comes here before autocast.
     if args[0] is not None and torch.is_autocast_enabled("cuda" if args[0].is_cuda else "cpu"):
-        args = widened(op, args)
+        args = with_casts(op, args)
     batched, sample = {}, list(args)
     for place, dim in enumerate(in_dims):
         if isinstance(dim, int):

@@ -9,8 +9,6 @@ from torch._library.utils import fill_defaults
 
 # Stands for a dimension where an output is the sum of the pieces' outputs.
 SUM = "sum"
-# The tensors that every row of a row op reads.
-SHARED_BY_ROWS = ("weight", "weight_scales", "global_scale")
 
 _BLOCKS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8": 128}
 # Pairs of a count and a unit.
@@ -43,6 +41,10 @@ class Arguments(dict[str, Any]):
         self.mutated = [each.name for each in declared if each.is_write]
         self.shape: Sequence[int] = args[0].shape
         self.output_count = len(op._schema.returns)
+        # The tensors that every row of a row op reads.
+        self.shared_by_rows = (
+            self.tensors[1:] if self.name == "nvfp4_linear" else ["weight", "weight_scales", "global_scale"]
+        )
 
     def replaced(self, changes: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Return `args` and `kwargs`, with these changes."""
@@ -50,7 +52,7 @@ class Arguments(dict[str, Any]):
         return [kwargs.pop(name) for name in self._positional], kwargs
 
     def row_tensors(self, dim: int) -> dict[str, int]:
-        return {name: dim for name in self.tensors if name not in SHARED_BY_ROWS}
+        return {name: dim for name in self.tensors if name not in self.shared_by_rows}
 
 
 def _floats(call: Arguments) -> Iterator[Split]:
@@ -110,11 +112,19 @@ def _decoder(call: Arguments) -> Iterator[Split]:
             yield Split({"data": dim, "scales": cut[0]}, (dim,), cut[1])
 
 
-def _linear(call: Arguments) -> Iterator[Split]:
+def _fp8_linear(call: Arguments) -> Iterator[Split]:
     last = len(call.shape) - 1
     if call["x_scales"].ndim == len(call.shape):
         yield from (Split(call.row_tensors(dim), (dim,)) for dim in range(last))
     yield Split({"weight": 0, "weight_scales": 0}, (last,), ((call["weight"].shape[0], 128),))
+
+
+def _nvfp4_linear(call: Arguments) -> Iterator[Split]:
+    last = len(call.shape) - 1
+    yield from (Split({"x": dim}, (dim,)) for dim in range(last))
+    yield Split({name: 0 for name in ("data", "scales", "bias") if name in call.tensors}, (last,))
+    if "bias" not in call.tensors:
+        yield Split({"x": last, "data": 1, "scales": 1}, (SUM,), ((call.shape[-1], _BLOCKS["nvfp4"]),))
 
 
 def _pool(call: Arguments) -> Iterator[Split]:
@@ -154,7 +164,8 @@ ROW_RULES: dict[str, _Rule] = {
     **{f"{producer}_{format}": _quantizer for producer in ("quantize", *_PRODUCERS) for format in _BLOCKS},
     **dict.fromkeys(("quantize_fp8_transposed", "quantize_fp8_dual"), _quantizer),
     **{f"dequantize_{format}": _decoder for format in _BLOCKS},
-    "fp8_linear": _linear,
+    "fp8_linear": _fp8_linear,
+    "nvfp4_linear": _nvfp4_linear,
 }
 _RULES: dict[str, _Rule] = {
     **ROW_RULES,

@@ -10,6 +10,7 @@ from torch_blockops.ops import (  # noqa: F401
     mx,
     norm,
     nvfp4,
+    nvfp4_linear,
     pool,
     qk_norm_rope,
     quantizers,

@@ -14,11 +14,15 @@ from torch_blockops.reference.scale_layouts import LAYOUTS, stored_shape
 _BLOCK = reference.BLOCK
 
 
-def _check_shared_arguments(op: str, rows: Producer, global_scale: Tensor, scale_layout: str) -> None:
+def check_global_scale(op: str, global_scale: Tensor, lead_name: str, lead: Tensor) -> None:
     checks.dtype(op, "global_scale", global_scale.dtype, (torch.float32,))
     if global_scale.numel() != 1:
         raise checks.bad_shape(op, "global_scale", global_scale, "one element")
-    checks.same_device(op, "global_scale", global_scale, rows.lead_name, rows.lead)
+    checks.same_device(op, "global_scale", global_scale, lead_name, lead)
+
+
+def _check_shared_arguments(op: str, rows: Producer, global_scale: Tensor, scale_layout: str) -> None:
+    check_global_scale(op, global_scale, rows.lead_name, rows.lead)
     checks.option(op, "scale_layout", scale_layout, LAYOUTS)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops.reference import blocks, e2m1, scale_layouts
+from torch_blockops.reference.precision import rounded, widened
 
 BLOCK = 16
 _SMALLEST_SCALE, _LARGEST_SCALE, _NAN_SCALE_BYTE = 2.0**-6, 448.0, 0x7F
@@ -54,3 +55,11 @@ def dequantize(data: Tensor, scales: Tensor, global_scale: Tensor, scale_layout:
     values = blocks.split(e2m1.decode(e2m1.unpack(data)), BLOCK)
     factors = scale_layouts.from_layout(scales.float(), values.shape[:-1], scale_layout) * global_scale.reshape(())
     return (values * factors.unsqueeze(-1)).flatten(-2).to(dtype).contiguous()
+
+
+def linear(x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None) -> Tensor:
+    """Sums in fp64, so that neither TF32 nor autocast can coarsen it."""
+    byte_values = e2m1.decode(e2m1.unpack(torch.arange(256, device=x.device).to(torch.uint8).unsqueeze(-1))).double()
+    weight = torch.nn.functional.embedding(data.int(), byte_values).view(*scales.shape, BLOCK)
+    y = widened(x) @ weight.mul_(scales.double().unsqueeze(-1)).flatten(-2).t() * global_scale.reshape(())
+    return rounded(y if bias is None else y + bias, x.dtype)

@@ -1,0 +1,80 @@
+"""The product of floats and an NVFP4 weight: a kernel of ours for few rows, and cuBLAS after a decode for many."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_blockops import backend
+from torch_blockops.ops import checks
+from torch_blockops.ops.nvfp4 import check_global_scale
+from torch_blockops.ops.registry import Backward, Call, Gradients, define
+from torch_blockops.reference import nvfp4 as reference
+from torch_blockops.reference.precision import gradient_dtype
+
+
+def _gradients(needs_grad: Sequence[bool], data: Tensor, scales: Tensor, g: Tensor, grad: Tensor) -> Gradients:
+    grad_x = grad_bias = None
+    if needs_grad[0]:
+        grad_x = grad @ torch.ops.blockops.dequantize_nvfp4(data, scales, g, dtype=grad.dtype)
+    if any(needs_grad[4:]):
+        grad_bias = grad.unsqueeze(0).sum(tuple(range(grad.ndim)), dtype=gradient_dtype(grad))
+    return grad_x, None, None, None, grad_bias
+
+
+class _Nvfp4Linear(Call):
+    def __init__(
+        self, op: str, x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None = None
+    ) -> None:
+        checks.floating(op, "x", x)
+        checks.whole_blocks(op, "x", x, reference.BLOCK)
+        checks.dtype(op, "data", data.dtype, (torch.uint8,))
+        if data.ndim != 2 or 2 * data.shape[1] != x.shape[-1]:
+            raise checks.bad_shape(op, "data", data, f"[N, {x.shape[-1] // 2}], half the last dimension of x")
+        outputs, blocks = data.shape[0], x.shape[-1] // reference.BLOCK
+        checks.dtype(op, "scales", scales.dtype, (torch.float8_e4m3fn,))
+        if not checks.has_one_of(scales, [(outputs, blocks)]):
+            raise checks.bad_shape(op, "scales", scales, f"[{outputs}, {blocks}], in the 'row' layout")
+        checks.same_device(op, "data", data, "x", x)
+        checks.same_device(op, "scales", scales, "x", x)
+        check_global_scale(op, global_scale, "x", x)
+        if bias is not None:
+            checks.floating(op, "bias", bias)
+            if not checks.has_one_of(bias, [(outputs,)]):
+                raise checks.bad_shape(op, "bias", bias, f"[{outputs}], the rows of data")
+            checks.same_device(op, "bias", bias, "x", x)
+        self.x, self.weight, self.bias = x, (data, scales, global_scale), bias
+        self.device, self.dtype, self.shape = x.device, x.dtype, (*x.shape[:-1], outputs)
+
+    def allocate(self) -> Tensor:
+        return self.x.new_empty(self.shape)
+
+    def reference(self) -> Tensor:
+        return reference.linear(self.x, *self.weight, self.bias)
+
+    def launch(self, outputs: Tensor) -> Any:
+        return backend.kernels.nvfp4_linear.launch(self.x, *self.weight, self.bias, outputs)
+
+    def run_on_cuda(self) -> tuple[Any, Any]:
+        rows, width = math.prod(self.shape[:-1]), self.x.shape[-1]
+        if width == 0 or self.dtype is torch.float64:
+            return self.reference(), None
+        if not backend.runs_kernels(self.device.index) or backend.kernels.nvfp4_linear.takes(rows, self.dtype):
+            return super().run_on_cuda()
+        weight = torch.ops.blockops.dequantize_nvfp4(*self.weight, dtype=self.dtype)
+        bias = None if self.bias is None else self.bias.to(self.dtype)
+        with torch.autocast("cuda", enabled=False):
+            # This gives the leading dimensions back without making a view.
+            return F.linear(self.x.reshape(rows, width), weight, bias).resize_(self.shape), None
+
+    def backward(self, outputs: Tensor) -> Backward:
+        return Backward(_gradients, self.weight)
+
+
+define(
+    "nvfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor global_scale, Tensor? bias=None) -> Tensor",
+    _Nvfp4Linear,
+)
