@@ -1,5 +1,6 @@
 """Single instructions that the DSL lacks, or whose exact form matters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cutlass
@@ -7,12 +8,19 @@ from cutlass import Float32, Int32, Int64, Uint32
 from cutlass._mlir.dialects import llvm
 
 _CONSTRAINTS = {Float32: "f", Uint32: "r", Int32: "r", Int64: "l"}
+_HALVES = {cutlass.BFloat16: "bf16", cutlass.Float16: "f16"}
+
+
+def _several(result_type: Any, count: int, text: str, *operands: Any, has_side_effects: bool = False) -> list[Any]:
+    constraints = ["=" + _CONSTRAINTS[result_type]] * count + [_CONSTRAINTS[type(operand)] for operand in operands]
+    values, each = [operand.ir_value() for operand in operands], result_type.mlir_type
+    whole = each if count == 1 else llvm.StructType.get_literal([each] * count)
+    result = llvm.inline_asm(whole, values, text, ",".join(constraints), has_side_effects=has_side_effects)
+    return [result_type(result if count == 1 else llvm.extractvalue(each, result, [place])) for place in range(count)]
 
 
 def _instruction(result_type: Any, text: str, *operands: Any) -> Any:
-    constraints = ["=" + _CONSTRAINTS[result_type], *(_CONSTRAINTS[type(operand)] for operand in operands)]
-    values = [operand.ir_value() for operand in operands]
-    return result_type(llvm.inline_asm(result_type.mlir_type, values, text, ",".join(constraints)))
+    return _several(result_type, 1, text, *operands)[0]
 
 
 def multiply(a: Float32, b: Float32 | float) -> Float32:
@@ -74,8 +82,7 @@ def blend(a: Uint32, b: Uint32, mask: int) -> Uint32:
 
 def larger_magnitudes(a: Uint32, b: Uint32, dtype: Any) -> Uint32:
     """For two pairs of 16-bit floats, the larger magnitude in each half, with any sign. NaN spreads. Needs sm_86."""
-    pair = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
-    return _instruction(Uint32, f"max.NaN.xorsign.abs.{pair} $0, $1, $2;", a, b)
+    return _instruction(Uint32, f"max.NaN.xorsign.abs.{_HALVES[dtype]}x2 $0, $1, $2;", a, b)
 
 
 def pack_fp8(name: str, a: Float32, b: Float32, c: Float32, d: Float32) -> Uint32:
@@ -95,7 +102,59 @@ def prefetch_line_to_l2(address: Int64) -> None:
     llvm.inline_asm(None, [address.ir_value()], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
 
 
-def copy_to_shared(target: Int32, source: Int64) -> None:
-    """Start copying an aligned vector of 16 bytes."""
-    operands = [target.ir_value(), source.ir_value()]
-    llvm.inline_asm(None, operands, "cp.async.cg.shared.global [$0], [$1], 16;", "r,l", has_side_effects=True)
+def copy_to_shared(target: Int32, source: Int64, size: int = 16, hint: str = "") -> None:
+    """Start copying 4, 8 or 16 aligned bytes."""
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{hint} [$0], [$1], {size};"
+    llvm.inline_asm(None, [target.ir_value(), source.ir_value()], text, "r,l", has_side_effects=True)
+
+
+def load_shared(address: Int32, size: int, *, in_cluster: bool = False) -> list[Uint32]:
+    """The words of 2 or 16 aligned bytes."""
+    space = "shared::cluster" if in_cluster else "shared"
+    text = f"ld.{space}.u16 $0, [$1];" if size == 2 else f"ld.{space}.v4.b32 {{$0, $1, $2, $3}}, [$4];"
+    return _several(Uint32, 1 if size == 2 else 4, text, address, has_side_effects=True)
+
+
+def store_shared(address: Int32, word: Uint32, size: int = 4) -> None:
+    """Store a word's low bytes, or the word over and over."""
+    text = f"st.shared.v{size // 4}.b32 [$0], {{{', '.join(['$1'] * (size // 4))}}};"
+    text = text if size > 4 else f"st.shared.b{8 * size} [$0], $1;"
+    llvm.inline_asm(None, [address.ir_value(), word.ir_value()], text, "r,r", has_side_effects=True)
+
+
+def in_block_of_cluster(address: Int32, rank: int) -> Int32:
+    """The same place in another block's shared memory. Needs sm_90."""
+    return _instruction(Int32, f"mapa.shared::cluster.u32 $0, $1, {rank};", address)
+
+
+def permute_bytes(a: Uint32, b: Uint32, selector: int) -> Uint32:
+    """Each nibble of the selector picks a byte, 0 to 3 of `a` or 4 to 7 of `b`. With 8 added, it spreads its sign."""
+    return _instruction(Uint32, f"prmt.b32 $0, $1, $2, {selector};", a, b)
+
+
+def pack_pair(low: Float32, high: Float32, dtype: Any) -> Uint32:
+    return _instruction(Uint32, f"cvt.rn.{_HALVES[dtype]}x2.f32 $0, $2, $1;", low, high)
+
+
+def unpack_e4m3(word: Uint32, dtype: Any) -> Uint32:
+    """A word's two low bytes as a pair of 16-bit floats. Needs sm_89."""
+    pair = _instruction(Uint32, "{ .reg .b16 lo; cvt.u16.u32 lo, $1; cvt.rn.f16x2.e4m3x2 $0, lo; }", word)
+    if dtype is cutlass.Float16:
+        return pair
+    text = "{ .reg .b16 lo, hi; mov.b32 {lo, hi}, $2; cvt.f32.f16 $0, lo; cvt.f32.f16 $1, hi; }"
+    low, high = _several(Float32, 2, text, pair)
+    return pack_pair(low, high, dtype)
+
+
+def scale_pair(pair: Uint32, factors: Uint32, half: int, dtype: Any) -> Uint32:
+    """Two 16-bit floats times one half of `factors`. It adds minus zero, since sm_80 cannot just multiply bf16."""
+    spread = f".reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $2; mov.b32 both, {{h{half}, h{half}}};"
+    text = f"{{ {spread} fma.rn.{_HALVES[dtype]}x2 $0, $1, both, $3; }}"
+    return _instruction(Uint32, text, pair, factors, Uint32(0x80008000))
+
+
+def multiply_tiles(a: Sequence[Uint32], b: Sequence[Uint32], c: Sequence[Float32], dtype: Any) -> list[Float32]:
+    """A warp's `a @ b + c` on the tensor cores, for a 16x16 `a` and a 16x8 `b`."""
+    name, operands = _HALVES[dtype], "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};"
+    return _several(Float32, 4, text, *a, *b, *c, has_side_effects=True)
