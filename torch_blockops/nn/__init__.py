@@ -2,7 +2,8 @@
 
 from torch_blockops.nn.fp8_linear import FP8Linear
 from torch_blockops.nn.norm import RMSNorm
+from torch_blockops.nn.nvfp4_linear import NVFP4Linear
 from torch_blockops.nn.rope import RotaryEmbedding
 from torch_blockops.nn.rope_scaling import Llama3Scaling, YarnScaling
 
-__all__ = ["FP8Linear", "Llama3Scaling", "RMSNorm", "RotaryEmbedding", "YarnScaling"]
+__all__ = ["FP8Linear", "Llama3Scaling", "NVFP4Linear", "RMSNorm", "RotaryEmbedding", "YarnScaling"]

@@ -1,10 +1,10 @@
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_blockops.functional.fp8 import dequantize_fp8, fp8_linear, quantize_fp8
+from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.reference.blocks import ceil_div
 from torch_blockops.reference.fp8 import BLOCK
 
@@ -22,7 +22,7 @@ class _StraightThrough(torch.autograd.Function):
         return grad @ dequantize_fp8(*ctx.saved_tensors, block="128x128", dtype=grad.dtype), *[None] * 5
 
 
-class FP8Linear(torch.nn.Module):
+class FP8Linear(QuantizedLinear):
     """A linear layer in E4M3, with blocks of 128x128 for its weight and of 1x128 for its input.
 
     The buffers `weight` and `weight_scale_inv` are the pair that `quantize_fp8` returns, under the names that blockwise
@@ -32,7 +32,6 @@ class FP8Linear(torch.nn.Module):
 
     weight: Tensor
     weight_scale_inv: Tensor
-    bias: torch.nn.Parameter | None
 
     def __init__(
         self,
@@ -42,22 +41,17 @@ class FP8Linear(torch.nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.in_features, self.out_features = in_features, out_features
+        super().__init__(in_features, out_features, bias, device, dtype)
         blocks = ceil_div(out_features, BLOCK), ceil_div(in_features, BLOCK)
         self.register_buffer("weight", torch.zeros(out_features, in_features, dtype=torch.float8_e4m3fn, device=device))
         self.register_buffer("weight_scale_inv", torch.ones(blocks, dtype=torch.float32, device=device))
-        zeros = torch.nn.Parameter(torch.zeros(out_features, dtype=dtype, device=device)) if bias else None
-        self.register_parameter("bias", zeros)
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear) -> "FP8Linear":
         """Quantize a layer's weight, on its device, and copy its bias."""
-        layer = cls(linear.in_features, linear.out_features, bias=False, device="meta")
+        layer = cls._like(linear)
         layer.weight, layer.weight_scale_inv = quantize_fp8(linear.weight.detach(), block="128x128")
-        if linear.bias is not None:
-            layer.bias = torch.nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
-        return layer.train(linear.training)
+        return layer
 
     def forward(self, x: Tensor) -> Tensor:
         device = "cuda" if x.is_cuda else "cpu"
@@ -67,21 +61,5 @@ class FP8Linear(torch.nn.Module):
         y = _StraightThrough.apply(x, *operands, dtype) if learns else fp8_linear(*operands, dtype=dtype)
         return y if bias is None else y + bias.to(dtype)
 
-    def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FP8Linear":
-        def keeping_dtypes(tensor: Tensor) -> Tensor:
-            if tensor is not self.weight and tensor is not self.weight_scale_inv:
-                return fn(tensor)
-            # A module's casts leave integers alone.
-            return fn(tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int32)).view(tensor.dtype)
-
-        return super()._apply(keeping_dtypes, recurse)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        weight, errors = state_dict.get(f"{prefix}weight", self.weight), args[-1]
-        if weight.dtype is self.weight.dtype:
-            super()._load_from_state_dict(state_dict, prefix, *args)
-        else:
-            errors.append(f"{prefix}weight is {weight.dtype}, but must be {self.weight.dtype}: load, then quantize")
+    def _decoded_weight(self, dtype: torch.dtype) -> Tensor:
+        return dequantize_fp8(self.weight, self.weight_scale_inv, block="128x128", dtype=dtype)

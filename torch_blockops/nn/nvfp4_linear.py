@@ -1,0 +1,79 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_blockops.functional.nvfp4 import dequantize_nvfp4, nvfp4_global_scale, nvfp4_linear, quantize_nvfp4
+from torch_blockops.nn.quantized_linear import QuantizedLinear
+from torch_blockops.ops import checks
+from torch_blockops.reference.nvfp4 import BLOCK
+
+
+class NVFP4Linear(QuantizedLinear):
+    """A linear layer with an NVFP4 weight. Its input is not quantized, and `in_features` is a multiple of 16.
+
+    The buffers `weight_packed` and `weight_scale` are the pair that `quantize_nvfp4` returns, and `weight_global_scale`
+    is the reciprocal of its global scale, as in compressed-tensors checkpoints. They do not learn, keep their dtypes
+    when the module is cast, and are set by `load_state_dict`. A new layer is all zeros, and `dtype` is its bias's.
+    """
+
+    weight_packed: Tensor
+    weight_scale: Tensor
+    weight_global_scale: Tensor
+    _global_scale: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if in_features % BLOCK:
+            raise checks.bad_value("NVFP4Linear", "in_features", in_features, f"a multiple of {BLOCK}")
+        super().__init__(in_features, out_features, bias, device, dtype)
+        data = torch.zeros(out_features, in_features // 2, dtype=torch.uint8, device=device)
+        scales = torch.zeros(out_features, in_features // BLOCK, dtype=torch.float8_e4m3fn, device=device)
+        self.register_buffer("weight_packed", data)
+        self.register_buffer("weight_scale", scales)
+        self.register_buffer("weight_global_scale", torch.ones(1, dtype=torch.float32, device=device))
+        self._derive_global_scale()
+
+    @classmethod
+    def from_linear(
+        cls, linear: torch.nn.Linear, *, scale_rule: str = "mse", global_scale: Tensor | None = None
+    ) -> "NVFP4Linear":
+        """Quantize a layer's weight, on its device, and copy its bias.
+
+        The keywords are `quantize_nvfp4`'s. `global_scale` is by default `nvfp4_global_scale` of the weight.
+        """
+        layer, weight = cls._like(linear), linear.weight.detach()
+        global_scale = nvfp4_global_scale(weight) if global_scale is None else global_scale
+        layer.weight_packed, layer.weight_scale = quantize_nvfp4(weight, global_scale, scale_rule=scale_rule)
+        layer.weight_global_scale = global_scale.detach().reciprocal().reshape(1)
+        layer._derive_global_scale()
+        return layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nvfp4_linear(x, self.weight_packed, self.weight_scale, self._global_scale, self.bias)
+
+    def _derive_global_scale(self) -> None:
+        """It always comes from the stored value, since 1 / (1 / g) need not be g and saving must not change a bit."""
+        derived, held = self.weight_global_scale.reciprocal(), self._buffers.get("_global_scale")
+        if held is None or held.device != derived.device or held.is_inference():
+            self.register_buffer("_global_scale", derived, persistent=False)
+        else:
+            # A captured CUDA graph holds its address.
+            held.copy_(derived)
+
+    def _decoded_weight(self, dtype: torch.dtype) -> Tensor:
+        return dequantize_nvfp4(self.weight_packed, self.weight_scale, self._global_scale, dtype=dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}weight" in state_dict:
+            # Under `strict=False` the layer would silently keep what it had.
+            args[-1].append(f"{prefix}weight was given, but this layer takes weight_packed: load, then quantize")
+            return
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._derive_global_scale()
