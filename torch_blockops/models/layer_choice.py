@@ -1,0 +1,31 @@
+from collections import Counter
+from typing import Any
+
+import torch
+
+
+def chosen_layers(model: Any, skip: list[str]) -> dict[str, torch.nn.Linear]:
+    """The layers to quantize, by name. Only the structure is read, so the model may be on the meta device."""
+
+    def names(part: str, name: str) -> bool:
+        return f".{part}." in f".{name}."
+
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for part in skip:
+        if not any(names(part, name) for name in modules if name):
+            raise ValueError(f"blockops.quantize: skip holds {part!r}, which names no module of the model")
+    decoder = set((model.get_decoder() if hasattr(model, "get_decoder") else model).modules())
+    parts = *skip, "lm_head", *(getattr(model, "_keep_in_fp32_modules", None) or ())
+    left = {module for name, module in modules.items() if any(names(part, name) for part in parts)}
+    # Its fast path reads its layers' weights.
+    left.update(*(each.children() for each in model.modules() if isinstance(each, torch.nn.TransformerEncoderLayer)))
+    if hasattr(model, "get_output_embeddings"):
+        left.add(model.get_output_embeddings())
+    allowed = decoder - left
+    owners = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    return {
+        name: module
+        for name, module in modules.items()
+        # A subclass may have another `forward`, or an owner that reads its weight.
+        if name and type(module) is torch.nn.Linear and module in allowed and owners[module.weight] == 1
+    }
