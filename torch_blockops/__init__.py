@@ -6,6 +6,7 @@
 from torch_blockops import interop as _interop  # noqa: F401  (registers the rules for autocast, vmap and DTensor)
 from torch_blockops import nn as nn  # not in `__all__`, where it would replace torch's
 from torch_blockops import ops as _ops  # noqa: F401  (registers the operators)
+from torch_blockops.checkpoints.load import load
 from torch_blockops.explanation import explain
 from torch_blockops.functional.activation import geglu, swiglu
 from torch_blockops.functional.block_scaled import dequantize_block_scaled, quantize_block_scaled
@@ -79,6 +80,7 @@ __all__ = [
     "global_lp_pool",
     "global_max_pool",
     "l2_normalize_faithful",
+    "load",
     "lp_normalize",
     "norm_global_scale",
     "nvfp4_global_scale",

@@ -1,0 +1,1 @@
+"""Reads and writes Hugging Face checkpoints. `transformers` and `safetensors` are imported when one is opened."""

@@ -1,0 +1,58 @@
+import argparse
+from pathlib import Path
+
+import torch
+
+from torch_blockops import __version__
+from torch_blockops.models.recipes import RECIPES, Nvfp4Recipe
+
+_MODEL = "a folder, or the name of a model on the Hugging Face Hub"
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="blockops", description="Quantize a checkpoint, and measure what that costs.")
+    top.add_argument("--version", action="version", version=f"torch-blockops {__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    summary = "write a quantized copy of a checkpoint, shard by shard"
+    quantize = commands.add_parser("quantize", help=summary, description=summary)
+    quantize.add_argument("model", metavar="MODEL", help=_MODEL)
+    quantize.add_argument("out", metavar="OUT", type=Path, help="the folder to write, which must not exist")
+    quantize.add_argument("--format", required=True, choices=RECIPES)
+    quantize.add_argument(
+        "--skip",
+        metavar="NAME",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="layers to leave, each by whole parts of its dotted name, such as down_proj or layers.0",
+    )
+    quantize.add_argument("--scale-rule", choices=Nvfp4Recipe.scale_rules, help="for nvfp4 (default: mse)")
+
+    summary = "print two models' perplexities, their mean KL divergence and their top-1 agreement"
+    compare = commands.add_parser("compare", help=summary, description=summary)
+    compare.add_argument("model", metavar="MODEL", help=f"the original: {_MODEL}")
+    compare.add_argument("quantized", metavar="QUANTIZED", help="the model to measure, given in the same way")
+    compare.add_argument("--text", metavar="FILE", required=True, type=Path, help="UTF-8 text, all of which is used")
+    compare.add_argument(
+        "--context", metavar="TOKENS", type=_context, default=2048, help="a window's length (default: 2048)"
+    )
+    compare.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: that of MODEL")
+
+    for command in (quantize, compare):
+        command.add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    return top
+
+
+def _context(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 2")
+    return int(text)
+
+
+def _device(text: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+    if text not in present:
+        raise argparse.ArgumentTypeError(f"this machine has no {text!r}, only {', '.join(present)}")
+    return torch.device(text)
