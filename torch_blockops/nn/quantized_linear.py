@@ -39,6 +39,17 @@ class QuantizedLinear(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain `pickle` cannot load an FP8 tensor, so those travel as bytes."""
+        fp8 = {name: each for name, each in self.named_buffers(recurse=False) if each.dtype is torch.float8_e4m3fn}
+        buffers = self._buffers | {name: each.view(torch.uint8) for name, each in fp8.items()}
+        return super().__getstate__() | {"_buffers": buffers, "_fp8_as_bytes": list(fp8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name in state.pop("_fp8_as_bytes", ()):
+            state["_buffers"][name] = state["_buffers"][name].view(torch.float8_e4m3fn)
+        super().__setstate__(state)
+
     def _apply(self: Layer, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Layer:
         def keeping_dtypes(tensor: Tensor) -> Tensor:
             if not any(tensor is buffer for buffer in self._buffers.values()):
