@@ -1,6 +1,8 @@
 """Generate text with a Hugging Face model, before and after one line of ours.
 
 pip install ".[transformers]" && python examples/generate.py
+
+The model may be a quantized one, such as `blockops quantize` writes.
 """
 
 import argparse
@@ -9,7 +11,7 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import torch_blockops
 
@@ -38,7 +40,7 @@ def main() -> None:
 
     try:
         dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(DEVICE)
+        model = torch_blockops.load(options.model, device=DEVICE, dtype=dtype)
         tokenizer = AutoTokenizer.from_pretrained(options.model)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load {options.model}: {error}")
@@ -49,13 +51,13 @@ def main() -> None:
         prompt = tokenizer(options.prompt, return_token_type_ids=False, return_tensors="pt")
 
     print(f"On {torch.cuda.get_device_name()}." if DEVICE == "cuda" else "No GPU: the ops run their slow reference.")
-    before = show("Stock", model, tokenizer, prompt.to(DEVICE), options.tokens)
+    before = show("Unpatched", model, tokenizer, prompt.to(DEVICE), options.tokens)
     try:
         torch_blockops.patch(model)
     except ValueError as error:
         sys.exit(str(error))
     after = show("Patched", model, tokenizer, prompt.to(DEVICE), options.tokens)
-    print(f"\nThe patched model runs at {after / before:.2f}x the stock model's speed.")
+    print(f"\nThe patched model runs at {after / before:.2f}x the unpatched model's speed.")
 
 
 if __name__ == "__main__":

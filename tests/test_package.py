@@ -18,13 +18,14 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def test_import_and_cpu_calls_start_neither_cuda_nor_the_dsl():
+def test_import_and_cpu_calls_start_neither_cuda_nor_the_dsl_nor_transformers():
     script = """
         import os, sys, torch
         environment = dict(os.environ)
         import torch_blockops
         torch.ops.blockops.rms_norm(torch.ones(2, 8))
-        loaded = {name.split(".")[0] for name in sys.modules} & {"cutlass", "cute_kernels", "tvm_ffi"}
+        heavy = {"cutlass", "cute_kernels", "tvm_ffi", "transformers", "safetensors", "huggingface_hub"}
+        loaded = {name.split(".")[0] for name in sys.modules} & heavy
         print(sorted(loaded), torch.cuda.is_initialized(), environment == dict(os.environ))
     """
     assert python("-c", textwrap.dedent(script)).strip() == "[] False True"

@@ -1,0 +1,85 @@
+"""Tiny checkpoints on disk, and decoders written from the formats' definitions."""
+
+import copy
+import json
+from contextlib import contextmanager
+
+import pytest
+import torch
+from tiny_models import VOCABULARY, tiny, transformers
+
+safetensors = pytest.importorskip("safetensors.torch")
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
+UP = "model.layers.1.mlp.up_proj"
+
+
+def decoded_nvfp4(data, scales, g):
+    codes = torch.stack([data % 16, data // 16], -1).flatten(-2).long()
+    return E2M1.to(data.device)[codes] * scales.double().repeat_interleave(16, -1) * g.double()
+
+
+def decoded_layer(layer):
+    return decoded_nvfp4(layer.weight_packed, layer.weight_scale, 1 / layer.weight_global_scale.double())
+
+
+def with_weights(model, weights):
+    """A copy of a stock model, with these weights in the layers that they name."""
+    model = copy.deepcopy(model)
+    for name, weight in weights.items():
+        model.get_submodule(name).weight.data.copy_(weight)
+    return model
+
+
+def names_of(model, layer_class):
+    return [name for name, module in model.named_modules() if isinstance(module, layer_class)]
+
+
+def save_tiny(folder, family="llama", dtype=torch.float32, shard_size="1GB", **config):
+    """Write a stock model, with a tokenizer whose words are `w2`, `w3` and so on."""
+    import tokenizers
+
+    tiny(family, dtype, **config).save_pretrained(folder, max_shard_size=shard_size)
+    words = {"<unk>": 0, "<s>": 1} | {f"w{index}": index for index in range(2, VOCABULARY)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(folder)
+    return folder
+
+
+def multimodal_gemma():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=tiny("gemma3").config.to_dict(),
+        vision_config=vision | {"image_size": 16, "patch_size": 8},
+        mm_tokens_per_image=4,
+    )
+    return transformers.Gemma3ForConditionalGeneration(config).eval()
+
+
+def stock(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def tensors_in(folder):
+    files = [safetensors.load_file(path) for path in folder.glob("*.safetensors")]
+    return {key: tensor.clone() for file in files for key, tensor in file.items()}
+
+
+def same_bytes(a, b):
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(*(t.flatten().view(torch.uint8) for t in (a, b)))
+
+
+@contextmanager
+def edited_tensors(folder):
+    tensors = tensors_in(folder)
+    yield tensors
+    safetensors.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+@contextmanager
+def edited_json(path):
+    content = json.loads(path.read_text())
+    yield content
+    path.write_text(json.dumps(content))
