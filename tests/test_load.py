@@ -144,7 +144,7 @@ def assert_same_model(ours, theirs):
     weights = {name: decoded_layer(ours.get_submodule(name)) for name in names}
     for name, weight in weights.items():
         torch.testing.assert_close(theirs.get_submodule(name).weight.double(), weight, rtol=2**-8, atol=0)
-    # Two bf16 runs of a tiny model differ by 1%, and quantizing it changes its logits by 20%.
+    # Two bf16 runs of a tiny model differ by 1%, and quantizing it changes its logits by over 20%.
     assert relative_error(ours(IDS).logits, logits) < 0.02
 
 
@@ -249,6 +249,7 @@ def test_a_bad_tensor_is_named(format, key, change, message, saved, tmp_path):
         ({"quantization_config": None}, "is quantized, but config.json has no quantization_config"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "remote code is not run"),
         ({"hidden_size": "wide"}, "describes no model"),
+        ({"hidden_act": "SILU"}, "'SILU' is unknown"),
         ({"num_hidden_layers": 1}, "has no torch.nn.Linear of that name"),
     ],
 )
@@ -258,6 +259,14 @@ def test_a_bad_configuration_is_refused(settings, message, saved, tmp_path):
         config |= settings
     with pytest.raises(ValueError, match=message):
         ops.load(folder)
+
+
+def test_a_missing_expert_is_refused(tmp_path):
+    tiny("mixtral", num_local_experts=2).save_pretrained(tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+        del tensors["model.layers.0.block_sparse_moe.experts.1.w1.weight"]
+    with pytest.raises(ValueError, match="cannot assemble"):
+        ops.load(tmp_path)
 
 
 def test_rotated_weights_are_refused(saved, tmp_path):

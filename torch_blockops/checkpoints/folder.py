@@ -55,5 +55,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def first_line(error: BaseException) -> str:
     """Another library's reason, without the advice that follows it."""
+    if isinstance(error, KeyError):
+        return f"{error} is unknown or missing"
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     return " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops.checkpoints.folder import find_folder, read_json
+from torch_blockops.checkpoints.folder import find_folder, first_line, read_json
 from torch_blockops.checkpoints.schemes import CALIBRATION_SUFFIXES, find_scheme
 from torch_blockops.checkpoints.shards import Shards
 from torch_blockops.checkpoints.skeleton import build_skeleton
@@ -84,14 +84,18 @@ def _assembled(skeleton: Any, shards: Shards, state: dict[str, Tensor], dtype: t
     """`transformers` renames and ties the tensors, and computes the buffers that no file holds."""
     from transformers import GenerationConfig
 
-    model, report = type(skeleton).from_pretrained(
-        None,
-        config=skeleton.config,
-        state_dict=state,
-        dtype=dtype,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
+    try:
+        model, report = type(skeleton).from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict=state,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    # As when one of the experts that it joins into a tensor is missing.
+    except RuntimeError as error:
+        raise ValueError(f"transformers cannot assemble the tensors in {shards.folder}: {first_line(error)}") from error
     if report["missing_keys"]:
         raise ValueError(f"{shards.folder} has no tensor {min(report['missing_keys'])}")
     if report["mismatched_keys"]:
