@@ -1,5 +1,8 @@
 from cute_kernels.nvfp4_linear.tile import ProductTile
+
 MOST_ROWS = 320
+
+
 def choose(rows, outputs, width, architecture, multiprocessors):
     if rows <= 8:
         return ProductTile(1 if rows == 1 else 8, 2, 1, 8, 1, 3, 1, 4096)
