@@ -194,6 +194,9 @@ def pooled_columns(count: int, height: int, width: int, vector: int) -> ColumnTi
 
 def normalized_columns(height: int, width: int, vector: int, inputs: int, item_bytes: int, few: bool) -> ColumnTile:
     """The first of a few tiles that holds whole columns. Otherwise the columns are read twice."""
+    if vector == 8 and inputs == 1 and 256 < height <= 512 and not few:
+        # Half the columns a thread leave it half the sums to combine, which gains 5 to 7%.
+        vector = 4
     vector_bytes = vector * item_bytes
 
     def tile(row_bytes: int, thread_bytes: int, threads: int) -> ColumnTile:
