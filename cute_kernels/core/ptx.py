@@ -8,19 +8,26 @@ from cutlass import Float32, Int32, Int64, Uint32
 from cutlass._mlir.dialects import llvm
 
 _CONSTRAINTS = {Float32: "f", Uint32: "r", Int32: "r", Int64: "l"}
-_HALVES = {cutlass.BFloat16: "bf16", cutlass.Float16: "f16"}
+HALVES = {cutlass.BFloat16: "bf16", cutlass.Float16: "f16"}
 
 
-def _several(result_type: Any, count: int, text: str, *operands: Any, has_side_effects: bool = False) -> list[Any]:
-    constraints = ["=" + _CONSTRAINTS[result_type]] * count + [_CONSTRAINTS[type(operand)] for operand in operands]
+def several(result_type: Any, count: int, text: str, *operands: Any, in_order: bool = False, kept: int = 0) -> list:
+    """An instruction with `count` results, of which the first `kept` share the first operands' registers."""
+    inputs = [str(place) if place < kept else _CONSTRAINTS[type(each)] for place, each in enumerate(operands)]
+    constraints = ",".join(["=" + _CONSTRAINTS[result_type]] * count + inputs)
     values, each = [operand.ir_value() for operand in operands], result_type.mlir_type
     whole = each if count == 1 else llvm.StructType.get_literal([each] * count)
-    result = llvm.inline_asm(whole, values, text, ",".join(constraints), has_side_effects=has_side_effects)
+    result = llvm.inline_asm(whole, values, text, constraints, has_side_effects=in_order)
     return [result_type(result if count == 1 else llvm.extractvalue(each, result, [place])) for place in range(count)]
 
 
+def effect(text: str, *operands: Any) -> None:
+    constraints = ",".join(_CONSTRAINTS[type(operand)] for operand in operands)
+    llvm.inline_asm(None, [operand.ir_value() for operand in operands], text, constraints, has_side_effects=True)
+
+
 def _instruction(result_type: Any, text: str, *operands: Any) -> Any:
-    return _several(result_type, 1, text, *operands)[0]
+    return several(result_type, 1, text, *operands)[0]
 
 
 def multiply(a: Float32, b: Float32 | float) -> Float32:
@@ -82,7 +89,7 @@ def blend(a: Uint32, b: Uint32, mask: int) -> Uint32:
 
 def larger_magnitudes(a: Uint32, b: Uint32, dtype: Any) -> Uint32:
     """For two pairs of 16-bit floats, the larger magnitude in each half, with any sign. NaN spreads. Needs sm_86."""
-    return _instruction(Uint32, f"max.NaN.xorsign.abs.{_HALVES[dtype]}x2 $0, $1, $2;", a, b)
+    return _instruction(Uint32, f"max.NaN.xorsign.abs.{HALVES[dtype]}x2 $0, $1, $2;", a, b)
 
 
 def pack_fp8(name: str, a: Float32, b: Float32, c: Float32, d: Float32) -> Uint32:
@@ -94,32 +101,29 @@ def pack_fp8(name: str, a: Float32, b: Float32, c: Float32, d: Float32) -> Uint3
 
 def prefetch_to_l2(address: Int64, size: Int32) -> None:
     """Both arguments are multiples of 16 bytes. Needs sm_90."""
-    operands = [address.ir_value(), size.ir_value()]
-    llvm.inline_asm(None, operands, "cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r", has_side_effects=True)
+    effect("cp.async.bulk.prefetch.L2.global [$0], $1;", address, size)
 
 
 def prefetch_line_to_l2(address: Int64) -> None:
-    llvm.inline_asm(None, [address.ir_value()], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
+    effect("prefetch.global.L2 [$0];", address)
 
 
-def copy_to_shared(target: Int32, source: Int64, size: int = 16, hint: str = "") -> None:
+def copy_to_shared(target: Int32, source: Int64, size: int = 16) -> None:
     """Start copying 4, 8 or 16 aligned bytes."""
-    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{hint} [$0], [$1], {size};"
-    llvm.inline_asm(None, [target.ir_value(), source.ir_value()], text, "r,l", has_side_effects=True)
+    effect(f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size};", target, source)
 
 
 def load_shared(address: Int32, size: int, *, in_cluster: bool = False) -> list[Uint32]:
     """The words of 2 or 16 aligned bytes."""
     space = "shared::cluster" if in_cluster else "shared"
     text = f"ld.{space}.u16 $0, [$1];" if size == 2 else f"ld.{space}.v4.b32 {{$0, $1, $2, $3}}, [$4];"
-    return _several(Uint32, 1 if size == 2 else 4, text, address, has_side_effects=True)
+    return several(Uint32, 1 if size == 2 else 4, text, address, in_order=True)
 
 
 def store_shared(address: Int32, word: Uint32, size: int = 4) -> None:
     """Store a word's low bytes, or the word over and over."""
     text = f"st.shared.v{size // 4}.b32 [$0], {{{', '.join(['$1'] * (size // 4))}}};"
-    text = text if size > 4 else f"st.shared.b{8 * size} [$0], $1;"
-    llvm.inline_asm(None, [address.ir_value(), word.ir_value()], text, "r,r", has_side_effects=True)
+    effect(text if size > 4 else f"st.shared.b{8 * size} [$0], $1;", address, word)
 
 
 def in_block_of_cluster(address: Int32, rank: int) -> Int32:
@@ -133,7 +137,7 @@ def permute_bytes(a: Uint32, b: Uint32, selector: int) -> Uint32:
 
 
 def pack_pair(low: Float32, high: Float32, dtype: Any) -> Uint32:
-    return _instruction(Uint32, f"cvt.rn.{_HALVES[dtype]}x2.f32 $0, $2, $1;", low, high)
+    return _instruction(Uint32, f"cvt.rn.{HALVES[dtype]}x2.f32 $0, $2, $1;", low, high)
 
 
 def unpack_e4m3(word: Uint32, dtype: Any) -> Uint32:
@@ -142,19 +146,12 @@ def unpack_e4m3(word: Uint32, dtype: Any) -> Uint32:
     if dtype is cutlass.Float16:
         return pair
     text = "{ .reg .b16 lo, hi; mov.b32 {lo, hi}, $2; cvt.f32.f16 $0, lo; cvt.f32.f16 $1, hi; }"
-    low, high = _several(Float32, 2, text, pair)
+    low, high = several(Float32, 2, text, pair)
     return pack_pair(low, high, dtype)
 
 
 def scale_pair(pair: Uint32, factors: Uint32, half: int, dtype: Any) -> Uint32:
     """Two 16-bit floats times one half of `factors`. It adds minus zero, since sm_80 cannot just multiply bf16."""
     spread = f".reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $2; mov.b32 both, {{h{half}, h{half}}};"
-    text = f"{{ {spread} fma.rn.{_HALVES[dtype]}x2 $0, $1, both, $3; }}"
+    text = f"{{ {spread} fma.rn.{HALVES[dtype]}x2 $0, $1, both, $3; }}"
     return _instruction(Uint32, text, pair, factors, Uint32(0x80008000))
-
-
-def multiply_tiles(a: Sequence[Uint32], b: Sequence[Uint32], c: Sequence[Float32], dtype: Any) -> list[Float32]:
-    """A warp's `a @ b + c` on the tensor cores, for a 16x16 `a` and a 16x8 `b`."""
-    name, operands = _HALVES[dtype], "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};"
-    return _several(Float32, 4, text, *a, *b, *c, has_side_effects=True)

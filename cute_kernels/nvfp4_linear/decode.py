@@ -27,29 +27,15 @@ def scale_pair(two_bytes: Uint32, dtype: Any, architecture: Architecture) -> Uin
     return ptx.scale_pair(pair, Uint32(_BOOSTS[dtype]), 0, dtype)
 
 
-def code_pairs(word: Uint32, dtype: Any, neighbours: bool) -> list[Uint32]:
-    """Of a word's eight codes, pair i holds codes 2i and 2i + 1, or else codes i and i + 4, which is cheaper."""
-    return (_bf16_pairs if dtype is cutlass.BFloat16 else _fp16_pairs)(word, neighbours)
-
-
-def _bf16_pairs(word: Uint32, neighbours: bool) -> list[Uint32]:
-    """One product puts a code in two places, and the mask keeps the sign of one and the magnitude of the other."""
-    if neighbours:
-        even, odd = word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F
-        doubled = [ptx.permute_bytes(even, odd, 0x8480 + 0x101 * byte) * 0x1040 for byte in range(4)]
-    else:
+def code_pairs(word: Uint32, dtype: Any) -> list[Uint32]:
+    """Of a word's eight codes, pair i holds codes i and i + 4."""
+    if dtype is cutlass.BFloat16:
+        # One product puts a code in two places, and the mask keeps the sign of one and the magnitude of the other.
         doubled = [(each & 0xF000F << at) * (0x1040 >> at) for each in (word, word >> 8) for at in (0, 4)]
-    return [each & Uint32(0x81C081C0) for each in doubled]
-
-
-def _fp16_pairs(word: Uint32, neighbours: bool) -> list[Uint32]:
-    """A code lies within the upper byte of an fp16, so four are spread at once."""
+        return [each & Uint32(0x81C081C0) for each in doubled]
+    # A code lies within the upper byte of an fp16, so four are spread at once.
     even, odd = ptx.blend(word << 4, word << 1, 0x80808080), ptx.blend(word, word >> 3, 0x80808080)
-    if neighbours:
-        spread = [ptx.permute_bytes(even, odd, 0x4000 + 0x1010 * byte) for byte in range(4)]
-    else:
-        spread = [even << 8, odd << 8, even, odd]
-    return [each & Uint32(0x8E008E00) for each in spread]
+    return [each & Uint32(0x8E008E00) for each in (even << 8, odd << 8, even, odd)]
 
 
 def four_apart(pairs: list[Uint32]) -> list[Uint32]:

@@ -3,36 +3,42 @@
 from dataclasses import dataclass
 from typing import Any
 
+from cute_kernels.core.tensor_copies import BARRIER_BYTES
 from cute_kernels.core.tile import ceil_div
 
 # A warp's step along K. Each of a row's four threads takes 32 neighbouring values: 16 bytes of codes, and two scales.
 STEP = 128
 # The tensor cores take 16 rows of the weight, and 8 of x.
 BAND, GROUP = 16, 8
+# The copy engine swizzles lines of at most this many bytes, in a pattern that repeats after the second number.
+LINE, PATTERN = 128, 1024
 
 
 @dataclass(frozen=True)
 class Panel:
-    """One operand's rows in a stage. `flips` keeps the threads of a load in different banks."""
+    """One operand's rows in a stage, cut into columns of `span` bytes that lie one after another."""
 
     start: int
     rows: int
     row_bytes: int
-    pitch: int
-    flips: str = ""
+    span: int
+
+    @property
+    def line(self) -> int:
+        return min(self.span, LINE)
 
     @property
     def end(self) -> int:
-        return ceil_div(self.start + self.rows * self.pitch, 128) * 128
+        return ceil_div(self.start + self.rows * self.row_bytes, PATTERN) * PATTERN
+
+    def _unswizzled(self, row: Any, offset: Any) -> Any:
+        return (offset & -self.span) * self.rows + row * self.span + (offset & self.span - 1)
 
     def place(self, row: Any, offset: Any, more_rows: int = 0, more_bytes: int = 0) -> Any:
-        """The flips repeat, so most of the two constants stays outside them and costs no register."""
-        row, offset = row + more_rows % 2, offset + more_bytes % 256
-        if self.flips == "by_row":
-            offset ^= (row & 1) * 64
-        elif self.flips == "by_line":
-            offset ^= offset >> 2 & 32
-        return row * self.pitch + offset + (self.start + (more_rows & -2) * self.pitch + (more_bytes & -256))
+        """Most of the two constants stays outside the swizzle, and costs no register."""
+        more = self._unswizzled(more_rows, more_bytes)
+        place = self._unswizzled(row, offset) + more % PATTERN
+        return (place ^ place >> 3 & self.line - 16) + (self.start + (more & -PATTERN))
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,12 @@ class ProductTile:
     parts: int = 1
     # How much of K goes to L2 while the kernel before this one finishes.
     prefetch: int = 0
-    neighbours: bool = False
-    hint: str = ""
+    # Whether an extra warp drives the copy engine. Otherwise every thread copies.
+    by_engine: bool = False
+    # Whether warps multiply in fours, and leave x in shared memory. It must then come in the codes' order.
+    by_warpgroups: bool = False
     blocks: int = 1
+    promotion: int = 2
 
     @property
     def outputs(self) -> int:
@@ -69,16 +78,20 @@ class ProductTile:
         return ceil_div(self.rows, GROUP)
 
     @property
+    def warps(self) -> int:
+        """That multiply."""
+        return self.across * self.along
+
+    @property
     def threads(self) -> int:
-        return 32 * self.across * self.along
+        return 32 * (self.warps + self.by_engine)
 
     @property
     def panels(self) -> tuple[Panel, Panel, Panel]:
-        """Of the codes, the scales and x."""
-        depth = self.depth
-        data = Panel(0, self.outputs, depth // 2, depth // 2, "by_row" if depth > STEP else "")
-        scales = Panel(data.end, self.outputs, depth // 16, depth // 16 | 16 if depth > STEP else depth // 16)
-        return data, scales, Panel(scales.end, self.rows, 2 * depth, 2 * depth + 16, "by_line")
+        """Of the codes, the scales and x. With a step of x in one span, a load's threads meet in no bank."""
+        data = Panel(0, self.outputs, self.depth // 2, LINE)
+        scales = Panel(data.end, self.outputs, self.depth // 16, self.depth // 16)
+        return data, scales, Panel(scales.end, self.rows, 2 * self.depth, LINE if self.by_warpgroups else 2 * STEP)
 
     @property
     def stage_bytes(self) -> int:
@@ -89,5 +102,9 @@ class ProductTile:
         return 4 * ((share * self.rows + row) * (self.outputs + 4) + output)
 
     @property
-    def shared_bytes(self) -> int:
+    def barriers_start(self) -> int:
         return max(self.stages * self.stage_bytes, self.sum_place(self.along, 0, 0))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barriers_start + 2 * self.stages * BARRIER_BYTES

@@ -28,8 +28,8 @@ class Architecture(NamedTuple):
         return self.capability >= 90
 
     @property
-    def has_clusters(self) -> bool:
-        return self.capability >= 90
+    def is_hopper(self) -> bool:
+        return self.capability == 90
 
     @property
     def shared_bytes(self) -> int:

@@ -1,0 +1,49 @@
+"""Hopper's copy engine for tiles, and the barriers in shared memory that it reports to."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Int32, Int64
+
+from cute_kernels.core import ptx
+
+BARRIER_BYTES = 8
+
+
+def make_barrier(barrier: Int32, arrivals: int) -> None:
+    ptx.effect(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", barrier)
+
+
+def publish_barriers() -> None:
+    ptx.effect("fence.mbarrier_init.release.cluster;")
+
+
+def arrive(barrier: Int32) -> None:
+    ptx.effect("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
+
+
+def arrive_expecting(barrier: Int32, byte_count: int) -> None:
+    ptx.effect(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {byte_count};", barrier)
+
+
+def wait(barrier: Int32, parity: Int32) -> None:
+    """For the end of the phase with this parity. A new barrier has just ended phase -1."""
+    attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
+    ptx.effect(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", barrier, parity)
+
+
+def prefetch_map(tensor_map: Int64) -> None:
+    ptx.effect("prefetch.tensormap [$0];", tensor_map)
+
+
+def copy_box(target: Int32, tensor_map: Int64, corner: Sequence[Any], barrier: Int32) -> None:
+    """Whatever lies outside the tensor arrives as zeros."""
+    coordinates = ", ".join(f"${3 + place}" for place in range(len(corner)))
+    name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    ptx.effect(f"{name} [$0], [$1, {{{coordinates}}}], [$2];", target, tensor_map, barrier, *map(Int32, corner))
+
+
+def is_elected() -> Any:
+    """True in one thread of the warp. Behind this test, the assembler starts a copy without a loop over threads."""
+    text = "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 $0, 1, 0, chosen; }"
+    return ptx.several(Int32, 1, text, in_order=True)[0] != 0
