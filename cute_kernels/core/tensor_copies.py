@@ -36,11 +36,14 @@ def prefetch_map(tensor_map: Int64) -> None:
     ptx.effect("prefetch.tensormap [$0];", tensor_map)
 
 
-def copy_box(target: Int32, tensor_map: Int64, corner: Sequence[Any], barrier: Int32) -> None:
-    """Whatever lies outside the tensor arrives as zeros."""
+def copy_box(target: Int32, tensor_map: Int64, corner: Sequence[Any], barrier: Int32, *, once: bool) -> None:
+    """Whatever lies outside the tensor arrives as zeros. What is read `once` is the first to leave L2."""
     coordinates = ", ".join(f"${3 + place}" for place in range(len(corner)))
     name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    ptx.effect(f"{name} [$0], [$1, {{{coordinates}}}], [$2];", target, tensor_map, barrier, *map(Int32, corner))
+    operands = f"[$0], [$1, {{{coordinates}}}], [$2]"
+    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+    text = f"{{ {policy} {name}.L2::cache_hint {operands}, policy; }}" if once else f"{name} {operands};"
+    ptx.effect(text, target, tensor_map, barrier, *map(Int32, corner))
 
 
 def is_elected() -> Any:

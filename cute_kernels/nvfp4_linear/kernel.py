@@ -43,8 +43,6 @@ class ProductKernel:
     dtype: torch.dtype
     bias_dtype: torch.dtype | None
     width: int
-    # Of the rows of the codes, the scales and x.
-    alignments: tuple[int, ...]
     # How many outputs one store takes: 4, or 1.
     vector: int
 
@@ -58,7 +56,7 @@ class ProductKernel:
     def _launch(self, stream: Any, arguments: tuple) -> None:
         call, tile = _Arguments.of(arguments), self.tile
         if tile.by_engine:
-            maps = [source.tensor_map(tile.promotion) for source in self._sources(call)]
+            maps = [source.tensor_map() for source in self._sources(call)]
             kernel = self.blockops_nvfp4_linear(arguments, *maps)
         else:
             kernel = self.blockops_nvfp4_linear_by_threads(arguments)
@@ -67,7 +65,7 @@ class ProductKernel:
             block=[tile.threads, 1, 1],
             cluster=[tile.parts, 1, 1] if tile.parts > 1 else None,
             smem=tile.shared_bytes,
-            min_blocks_per_mp=tile.blocks,
+            min_blocks_per_mp=1,
             stream=stream,
             use_pdl=self.architecture.overlaps_launches,
         )
@@ -87,18 +85,19 @@ class ProductKernel:
         self._trace(_Arguments.of(arguments), ())
 
     def _sources(self, call: _Arguments, first_row: Any = 0, first_output: Any = 0) -> list[Source]:
-        (data, scales, x), width, alignments = self.tile.panels, self.width, self.alignments
+        (data, scales, x), width = self.tile.panels, self.width
         return [
-            Source(data, call.data, call.outputs, width // 2, alignments[0], first_output),
-            Source(scales, call.scales, call.outputs, width // 16, alignments[1], first_output),
-            Source(x, call.x, call.rows, 2 * width, alignments[2], first_row),
+            Source(data, call.data, call.outputs, width // 2, True, first_output),
+            Source(scales, call.scales, call.outputs, width // 16, True, first_output),
+            Source(x, call.x, call.rows, 2 * width, False, first_row),
         ]
 
     def _trace(self, call: _Arguments, maps: Sequence[TensorMap]) -> None:
         tile, block = self.tile, Uint32(cute.arch.block_idx()[0])
         # Blocks that read the same weights run together, so that all but one find them in L2.
         cluster, row_tiles = block // tile.parts, Uint32(call.rows + (tile.rows - 1)) // tile.rows
-        sources = self._sources(call, Int64(cluster % row_tiles) * tile.rows, Int64(cluster // row_tiles) * tile.outputs)
+        first_row, first_output = Int64(cluster % row_tiles) * tile.rows, Int64(cluster // row_tiles) * tile.outputs
+        sources = self._sources(call, first_row, first_output)
         common = tile, sources, Int32(cute.arch.get_dyn_smem(Uint8, PATTERN).toint()), Int32(block % tile.parts)
         addresses = [Int64(each.get_ptr().toint()) for each in maps]
         pipeline = EnginePipeline(*common, addresses) if tile.by_engine else ThreadPipeline(*common)

@@ -1,6 +1,7 @@
 """Two ways to keep the stages in shared memory filled. Both lay them out alike."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from cutlass.experimental.cuda import tensor_map
 
 from cute_kernels.core import ptx, tensor_copies
 from cute_kernels.core.control import repeat, when
+from cute_kernels.core.operands import VECTOR_BYTES
 from cute_kernels.core.tile import ceil_div, load_vector
 from cute_kernels.nvfp4_linear.tile import Panel, ProductTile
 
@@ -23,35 +25,43 @@ class Source:
     address: Int64
     rows: Int64
     row_bytes: int
-    alignment: int
+    is_weight: bool
     first_row: Any = 0
+
+    @property
+    def alignment(self) -> int:
+        return math.gcd(self.row_bytes, VECTOR_BYTES)
 
     @property
     def rows_left(self) -> Int32:
         return Int32(cutlass.min(self.rows - self.first_row, self.panel.rows))
 
+    @property
+    def _is_one_line(self) -> bool:
+        """Such a stage may pass the row's end, which the tensor map's first dimension must then mark."""
+        return self.panel.row_bytes == self.panel.line
+
     def row_address(self, row: Int32) -> Int64:
         return self.address + (self.first_row + Int64(row)) * self.row_bytes
 
-    def tensor_map(self, promotion: int) -> tensor_map.TensorMap:
+    def tensor_map(self) -> tensor_map.TensorMap:
         """On the host. Its dimensions are a line's bytes, a span's lines, the rows, and a row's spans."""
         panel, swizzles = self.panel, tensor_map.TensorMapSwizzle
         line, lines = panel.line, panel.span // panel.line
-        # A single span may pass the row's end, which the first dimension must then mark.
-        whole_rows = panel.span == panel.row_bytes == line
+        spans = [line, lines, self.rows, self.row_bytes // panel.span]
         return tensor_map.create_tensor_map_tiled(
             self.address,
             Uint8,
-            [self.row_bytes, 1, self.rows, 1] if whole_rows else [line, lines, self.rows, self.row_bytes // panel.span],
+            [self.row_bytes, 1, self.rows, 1] if self._is_one_line else spans,
             [line // 16, self.row_bytes // 16, panel.span // 16],
             [line, lines, panel.rows, panel.row_bytes // panel.span],
             swizzle=swizzles[f"s{line}b"] if line > 16 else swizzles.none,
-            l2_promotion=tensor_map.TensorMapL2Promotion(promotion),
+            l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
         )
 
     def corner(self, stage: Int32) -> tuple[Any, ...]:
         panel = self.panel
-        if panel.span == panel.row_bytes == panel.line:
+        if self._is_one_line:
             return stage * panel.row_bytes, 0, self.first_row, 0
         return 0, 0, self.first_row, stage * (panel.row_bytes // panel.span)
 
@@ -82,11 +92,11 @@ class Pipeline:
         def prefetch(source: Source, size: int, row: Int32) -> None:
             ptx.prefetch_to_l2(source.row_address(row), Int32(size))
 
-        for source in self.sources[:2]:
+        for source in self.sources:
             size = min(ceil_div(tile.prefetch, tile.depth) * source.panel.row_bytes, source.row_bytes)
-            if size and source.alignment == 16:
-                first, body = cute.arch.thread_idx()[0] * tile.parts + self.part, functools.partial(prefetch, source, size)
-                repeat(first, source.rows_left, tile.threads * tile.parts, body)
+            if size and source.is_weight and source.alignment == VECTOR_BYTES:
+                first = cute.arch.thread_idx()[0] * tile.parts + self.part
+                repeat(first, source.rows_left, tile.threads * tile.parts, functools.partial(prefetch, source, size))
 
     def prepare(self) -> None:
         """What it can do while the kernel before this one finishes."""
@@ -179,8 +189,8 @@ class EnginePipeline(Pipeline):
             tensor_copies.wait(self._emptied(turn), self._parity(turn) ^ 1)
             tensor_copies.arrive_expecting(self._filled(turn), stage_bytes)
             for source, each in zip(self.sources, self.maps, strict=True):
-                target = self.slot(turn) + source.panel.start
-                tensor_copies.copy_box(target, each, source.corner(self.stage(turn)), self._filled(turn))
+                target, corner = self.slot(turn) + source.panel.start, source.corner(self.stage(turn))
+                tensor_copies.copy_box(target, each, corner, self._filled(turn), once=source.is_weight)
 
         def empty(turn: Int32) -> None:
             tensor_copies.wait(self._filled(turn), self._parity(turn))

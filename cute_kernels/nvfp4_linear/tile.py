@@ -62,8 +62,6 @@ class ProductTile:
     by_engine: bool = False
     # Whether warps multiply in fours, and leave x in shared memory. It must then come in the codes' order.
     by_warpgroups: bool = False
-    blocks: int = 1
-    promotion: int = 2
 
     @property
     def outputs(self) -> int:

@@ -31,11 +31,6 @@ class Architecture(NamedTuple):
     def is_hopper(self) -> bool:
         return self.capability == 90
 
-    @property
-    def shared_bytes(self) -> int:
-        """The most that a block can have."""
-        return 1024 * (227 if 90 <= self.capability < 120 else 163 if self.capability in (80, 87) else 99)
-
 
 def architecture_of(major: int, minor: int) -> Architecture | None:
     """Return None for a GPU that the kernels cannot be compiled for."""

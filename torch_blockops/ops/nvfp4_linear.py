@@ -62,7 +62,7 @@ class _Nvfp4Linear(Call):
         rows, width = math.prod(self.shape[:-1]), self.x.shape[-1]
         if width == 0 or self.dtype is torch.float64:
             return self.reference(), None
-        if not backend.runs_kernels(self.device.index) or backend.kernels.nvfp4_linear.takes(rows, self.dtype):
+        if not backend.runs_kernels(self.device.index) or backend.kernels.nvfp4_linear.takes(self.x):
             return super().run_on_cuda()
         weight = torch.ops.blockops.dequantize_nvfp4(*self.weight, dtype=self.dtype)
         bias = None if self.bias is None else self.bias.to(self.dtype)
