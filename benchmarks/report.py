@@ -3,7 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from benchmarks.results import OpTiming, Results, Setting, by_group, settings_of, title
+from benchmarks.results import (
+    CUBLAS,
+    OURS,
+    QUACK,
+    OpTiming,
+    Results,
+    Setting,
+    by_group,
+    layer_times,
+    settings_of,
+    title,
+)
 from benchmarks.targets import Verdict, judge
 
 _SUMMARY_CHARACTERS = 8900
@@ -22,6 +33,14 @@ _OTHER_CASES = """\
 The vision cases name their shape, and `lp_normalize` runs along their channels. p is 2 unless a case says otherwise.
 `l2_normalize_faithful` must have the right bits, and its peers need not. A peer's backward gets what its forward
 would have saved, such as a norm's scale or RoPE's tables, where ours computes it again."""
+_PRODUCT_CASES = """\
+The weights are a layer's four: qkv is 6144 x 4096, out 4096 x 4096, gate-up 28672 x 4096 and down 4096 x 14336. cuBLAS
+gets them in bf16 and quack in its own order, both prepared untimed. With many tokens a product is bound by arithmetic,
+so a copy is no yardstick there."""
+_WHOLE_MODEL_METHOD = """\
+`model_nvfp4_decode` is a `LlamaForCausalLM` of LLaMA-3-8B's sizes with random weights, a bf16 head and a batch of 1.
+Each form has a process of its own, and they are timed one after another, as wall-clock medians of 15 rounds.
+Its logits must be within 0.2 of their norm from those of the eager model with the same, decoded, weights."""
 _MODEL_METHOD = """\
 The model is a bf16 `LlamaForCausalLM` of LLaMA-3-8B's sizes, with 8 layers, random weights and a batch of 1. Times are
 wall-clock medians of 15 rounds in which the contenders take turns. Logits and gradients are checked first: each must be
@@ -31,15 +50,18 @@ one sample, and ours includes importing the CuTe DSL and compiling our kernels."
 
 def markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    cases = dict.fromkeys(_INFERENCE_CASES if timing.group == "inference" else _OTHER_CASES for timing in results.ops)
+    own_notes = {"inference": _INFERENCE_CASES, "products": _PRODUCT_CASES}
+    cases = dict.fromkeys(own_notes.get(timing.group, _OTHER_CASES) for timing in results.ops)
     notes = [_METHOD, *cases] if cases else []
-    if any(name.startswith("model_") for name in results.wall):
-        notes.append(_MODEL_METHOD)
+    models = [name for name in results.wall if name.startswith("model_")]
+    notes += dict.fromkeys(_WHOLE_MODEL_METHOD if name == "model_nvfp4_decode" else _MODEL_METHOD for name in models)
     lines = ["\n\n".join([f"# Benchmarks on {results.card}", f"{versions}.", *notes, "## Targets"]), ""]
     lines += _table(
         ["Target", "Bound", "Worst", "Outcome", "Missed by"],
         ([v.target, _bound(v), _number(v.worst, ".3f"), _outcome(v), _misses(v)] for v in judge(results) if v.values),
     )
+    if layers := _layer_table(results):
+        lines += ["", "## A layer's four products, summed", "", *layers]
     for group, timings in by_group(results.ops).items():
         for setting in settings_of(timings):
             lines += ["", f"## {group.capitalize()}, {title(setting)}", ""]
@@ -62,10 +84,24 @@ def summary(results: Results) -> str:
     lines += [
         f"{_outcome(v):13}{_number(v.worst, '.3f'):>6} {_bound(v):8} {v.target}" for v in judge(results) if v.values
     ]
-    tables = [line for group in by_group(results.ops).items() for line in _summary_table(*group)]
+    groups = by_group([timing for timing in results.ops if timing.group != "products"])
+    tables, lines = [line for group in groups.items() for line in _summary_table(*group)], _layer_table(results) + lines
     legend = ["Our microseconds, share of copy, speedup over the best peer, that peer (* in place)"] if tables else []
     whole = "\n".join([heading, *legend, *tables, *lines])
     return whole if len(whole) <= _SUMMARY_CHARACTERS else "\n".join([heading, "The times are in results.md", *lines])
+
+
+def _layer_table(results: Results) -> list[str]:
+    layers = layer_times(results.ops)
+    everyone = list(dict.fromkeys(who for times in layers.values() for who in times))
+
+    def row(tokens: Setting, times: dict[str, float]) -> list[str]:
+        speedups = (times[peer] / times[OURS] if {peer, OURS} <= times.keys() else None for peer in (CUBLAS, QUACK))
+        cells = [_microseconds(times.get(who)) for who in everyone]
+        return [str(tokens), *cells, *(_number(each, ".2f", "x") for each in speedups)]
+
+    header = ["Tokens", *everyone, "Over cuBLAS", "Over quack"]
+    return _table(header, (row(*each) for each in layers.items())) if layers else []
 
 
 def _summary_table(group: str, timings: list[OpTiming]) -> list[str]:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 SMALL, MEDIUM, LARGE = 16, 2048, 16384
 CONTIGUOUS, CHANNELS_LAST = "contiguous", "channels-last"
-OURS = "ours"
+OURS, CUBLAS, QUACK = "ours", "cuBLAS bf16", "quack"
+LAYER_WEIGHTS = "qkv", "out", "gate-up", "down"
 
 Setting = int | str
 """What varies within a case: the number of tokens, or the memory format of a fixed shape."""
@@ -66,6 +67,21 @@ def settings_of(timings: list[OpTiming]) -> list[Setting]:
     return sorted({timing.setting for timing in timings}, reverse=True)
 
 
+def layer_times(timings: list[OpTiming]) -> dict[Setting, dict[str, float]]:
+    """By tokens and contender, the sum over a layer's weights. A contender that lacks one of them is left out."""
+    layers: dict[Setting, dict[str, float]] = {}
+    products = [timing for timing in timings if timing.op == "nvfp4_linear"]
+    for setting in reversed(settings_of(products)):
+        each = [
+            ({OURS: t.ours} if t.ours else {}) | t.peers | ({"copy": min(t.copies.values())} if t.copies else {})
+            for t in products
+            if t.setting == setting
+        ]
+        if len(each) == len(LAYER_WEIGHTS):
+            layers[setting] = {who: sum(t[who] for t in each) for who in each[0] if all(who in t for t in each)}
+    return layers
+
+
 @dataclass
 class WallTiming:
     """Contenders timed by the host's clock."""
@@ -103,7 +119,9 @@ class Results:
             self.ops.append(record)
         elif isinstance(record, WallTiming):
             # Contenders that each need a process of their own come one by one.
-            self.wall.setdefault(record.name, record).times.update(record.times)
+            joined = self.wall.setdefault(record.name, record)
+            joined.times.update(record.times)
+            joined.peak_bytes.update(record.peak_bytes)
         else:
             self.first_call = record
 

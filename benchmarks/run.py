@@ -19,6 +19,7 @@ from benchmarks.cases.case import Case, PeerChoice
 from benchmarks.host import FirstCallJob, HostJob
 from benchmarks.models.compile_time import CompileTimeJob
 from benchmarks.models.steps import DecodeJob, GraphedDecodeJob, PrefillJob, TrainingJob
+from benchmarks.models.whole_decode import WholeDecodeJob
 from benchmarks.ops import BuildJob, OpsJob
 from benchmarks.peers import SLOW_BUILDS
 from benchmarks.results import OURS, OpTiming, Record, Results, Setting, label
@@ -27,8 +28,9 @@ from benchmarks.workers import Crash, Job
 
 _MOST_OP_WORKERS = 14
 _COMPILES_PER_TUNING = 8
-_MODEL_JOBS = (PrefillJob, DecodeJob, GraphedDecodeJob, TrainingJob)
+_MODEL_JOBS = (PrefillJob, DecodeJob, GraphedDecodeJob, TrainingJob, WholeDecodeJob)
 _OTHER_JOBS = [job.name for job in (HostJob, BlockJob, TrainStepJob, FirstCallJob, *_MODEL_JOBS, CompileTimeJob)]
+_WHOLE_MODELS = ("bf16 Inductor", "inductor"), ("bf16 our backend", "blockops"), ("ours NVFP4", "blockops")
 _PACKAGES = (
     *("torch-blockops", "torch", "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi"),
     *("flashinfer-python", "quack-kernels", "liger-kernel", "torchao", "transformers"),
@@ -67,6 +69,7 @@ def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[i
             [*_builds(settings, peers), *_share_out(settings, peers), *asked_for(others)],
             asked_for([PrefillJob(ours_only), DecodeJob(ours_only), GraphedDecodeJob(ours_only)]),
             asked_for([TrainingJob(ours_only), *compiles]),
+            asked_for([WholeDecodeJob(*form) for form in _WHOLE_MODELS]),
         ]
         crashes = [crash for wave in waves for crash in workers.run(wave, keep, log)]
 

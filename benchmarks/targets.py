@@ -4,7 +4,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.results import CONTIGUOUS, LARGE, MEDIUM, OURS, SMALL, OpTiming, Results, title
+from benchmarks.results import (
+    CONTIGUOUS,
+    CUBLAS,
+    LARGE,
+    MEDIUM,
+    OURS,
+    QUACK,
+    SMALL,
+    OpTiming,
+    Results,
+    layer_times,
+    title,
+)
 
 _ROPE = {"apply_rope", "apply_rope_inplace", "apply_rope_table", "apply_rope_table_inplace"}
 _STREAMING = {"rms_norm", "fused_add_rms_norm", "fused_add_rms_norm_inplace", "swiglu", "quantize_nvfp4"} | _ROPE
@@ -43,7 +55,9 @@ class Verdict:
 
 
 def judge(results: Results) -> list[Verdict]:
-    return [*_inference(results), *_embeddings_and_vision(results), *_training(results), *_models(results)]
+    return [
+        each for group in (_inference, _embeddings_and_vision, _training, _models, _nvfp4) for each in group(results)
+    ]
 
 
 def _inference(results: Results) -> list[Verdict]:
@@ -167,6 +181,25 @@ def _models(results: Results) -> list[Verdict]:
         Verdict("backend's graphed decode over Inductor", 1, graphed("Inductor", "ours compiled")),
         Verdict("backend's FP8 prefill over Inductor's bf16", 1.3, prefill("Inductor", "ours FP8")),
         Verdict("backend's compile time, of Inductor's", 1.2, compiling(OURS, "Inductor"), "<="),
+    ]
+
+
+def _nvfp4(results: Results) -> list[Verdict]:
+    def over(peer: str, tokens: Iterable[int]) -> dict[str, float | None]:
+        chosen = {title(each): layers[each] for each in tokens if peer in layers.get(each, ())}
+        return {name: times[peer] / times[OURS] if OURS in times else None for name, times in chosen.items()}
+
+    layers, few, job = layer_times(results.ops), range(1, 17), "model_nvfp4_decode"
+    held = results.wall[job].peak_bytes if job in results.wall else {}
+    bf16 = [size for name, size in held.items() if name.startswith("bf16")]
+    memory: dict[str, float | None] = {"layers": held["ours NVFP4"] / bf16[0]} if bf16 and "ours NVFP4" in held else {}
+    return [
+        Verdict("a layer's NVFP4 products, 1 to 16 tokens, over cuBLAS", 2, over(CUBLAS, few)),
+        Verdict("a layer's NVFP4 products, 1 to 16 tokens, over quack", 1.4, over(QUACK, few)),
+        Verdict("a layer's NVFP4 products, 64 tokens, over cuBLAS", 1.3, over(CUBLAS, [64])),
+        Verdict("a layer's NVFP4 products, 4096 tokens, over cuBLAS", 1 / 1.15, over(CUBLAS, [4096])),
+        Verdict("NVFP4 model's decode over bf16's", 1.5, _wall(results, job, "bf16", "ours NVFP4")),
+        Verdict("NVFP4 layers' memory, of bf16's", 0.3, memory, "<="),
     ]
 
 

@@ -18,8 +18,8 @@ from torch._C._functorch import is_legacy_batchedtensor
 
 import torch_blockops as ops
 
-# Relative errors against the bf16 twin. Four bits cost a tenth of each projection's input, and that compounds.
-TOLERANCES = {"bf16": 0.03, "fp8": 0.18, "nvfp4": 0.4}
+# Relative errors against the bf16 twin. Four bits cost a tenth of a projection's operand, and that compounds.
+TOLERANCES = {"bf16": 0.03, "fp8": 0.18, "nvfp4": 0.4, "nvfp4 weights": 0.28}
 
 
 class Angles(NamedTuple):
@@ -206,6 +206,29 @@ def nvfp4_linear(data: Tensor, scales: Tensor, global_scale: Tensor, weight: Ten
     return F.linear(ops.dequantize_nvfp4(data, scales, global_scale, dtype=weight.dtype), weight)
 
 
+class NVFP4WeightsBlock(nn.Module):
+    """The same block with NVFP4 weights and unquantized inputs, which is the fastest mode for a few tokens."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.block = block
+        weights = block.qkv, block.out, block.gate_up, block.down
+        self.qkv, self.out, self.gate_up, self.down = map(nvfp4_projection, weights)
+
+    def forward(self, x: Tensor, residual: Tensor, angles: Angles) -> Stream:
+        block, eps = self.block, self.block.config.eps
+        x, residual = ops.fused_add_rms_norm(x, residual, block.attention_norm, eps)
+        x = self.out(block.attend(self.qkv(x), angles))
+        x, residual = ops.fused_add_rms_norm(x, residual, block.mlp_norm, eps)
+        return self.down(ops.swiglu(*self.gate_up(x).chunk(2, -1))), residual
+
+
+def nvfp4_projection(weight: nn.Parameter) -> nn.Module:
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear.weight = weight
+    return ops.nn.NVFP4Linear.from_linear(linear)
+
+
 class Twin(nn.Module):
     """The block in plain PyTorch, on the same weights."""
 
@@ -283,7 +306,7 @@ def print_timings(blocks: dict[str, Callable[..., Stream]], inputs: Inputs, roun
             torch.cuda.synchronize()
             seconds[name].append((time.perf_counter() - start) / calls)
     for name, samples in seconds.items():
-        print(f"{name:16}{statistics.median(samples) * 1e3:7.2f} ms")
+        print(f"{name:24}{statistics.median(samples) * 1e3:7.2f} ms")
 
 
 @torch.inference_mode()
@@ -295,12 +318,13 @@ def main() -> int:
         # On a CPU, Inductor would need a C++ compiler.
         device, config, tokens, backend = "cpu", SMALL, 64, "aot_eager"
         print("No GPU: small sizes, and the ops ran their plain-PyTorch reference, not the CuTe kernels.")
-    print("In NVFP4 mode each projection decodes its input and multiplies in bf16, as Hopper has no FP4 tensor cores.")
+    print("In nvfp4 mode each projection decodes its input and multiplies in bf16, as Hopper has no FP4 tensor cores.")
 
     torch.manual_seed(0)
     block = Block(config, device)
     calibration = random_inputs(config, 1, tokens, device)
     modes = {"bf16": block, "fp8": FP8Block(block), "nvfp4": NVFP4Block(block, calibration)}
+    modes["nvfp4 weights"] = NVFP4WeightsBlock(block)
     twin = Twin(block)
     inputs = random_inputs(config, 1, tokens, device)
     expected = twin(*inputs)

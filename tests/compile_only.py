@@ -11,6 +11,7 @@ from cute_kernels import (
     global_scale,
     norm_backward,
     normalize,
+    nvfp4_linear,
     pool,
     qk_norm_rope,
     rope,
@@ -22,7 +23,7 @@ from torch_blockops.ops import registry
 
 
 def forget_plans():
-    planners = normalize.plan, pool.plan, qk_norm_rope.plan, rope.plan
+    planners = normalize.plan, nvfp4_linear.plan, pool.plan, qk_norm_rope.plan, rope.plan
     for module in (block_scaled, fp8_tiles, global_scale, norm_backward, rows, softmax_statistics, *planners):
         module._plan.cache_clear()
 

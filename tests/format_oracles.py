@@ -245,3 +245,12 @@ def fp8_linear(x, x_scales, weight, weight_scales):
     x = torch.tensor(decode_fp8(x).astype(np.float64) * _fp8_factors(x, x_scales))
     weight = torch.tensor(decode_fp8(weight).astype(np.float64) * _fp8_factors(weight, weight_scales, "128x128"))
     return x @ weight.T, x.abs() @ weight.abs().T
+
+
+@np.errstate(all="ignore")
+def nvfp4_linear(x, data, scales, global_scale, bias=None):
+    """The product in fp64, and the sum of its terms' magnitudes."""
+    factors = np.repeat(decode_fp8(scales).astype(np.float64), 16, -1) * global_scale.item()
+    x, weight = x.double(), torch.tensor(decode_e2m1(data) * factors)
+    bias = torch.zeros(len(data)) if bias is None else bias.double()
+    return x @ weight.T + bias, x.abs() @ weight.abs().T + bias.abs()

@@ -116,3 +116,26 @@ QK_NORM_ROPE_PATHS = {
     "many-768": ((347, 4, 768), FP32, dict(k_heads=4)),
     "many-80": ((5501, 5, 80), FP16, dict(pairs=20, weight=FP32)),
 }
+
+# On 132 multiprocessors these take every tile of nvfp4_linear. A K that is no multiple of 256 is copied by threads.
+PRODUCT_PATHS = {
+    f"{rows}x{width}x{outputs}": ((rows, width), BF16, dict(outputs=outputs, bias=FP32 if outputs % 2 else None))
+    for width, choices in {
+        1280: {
+            1: (22404, 37),
+            3: (22401, 36),
+            7: (22404, 6401, 4804, 3201, 20),
+            13: (22401, 6404, 4801, 3204, 21),
+            29: (25604, 12801, 6404, 4801, 3204, 21),
+            61: (25601, 12804, 6401, 3204, 101),
+            125: (12804, 6401, 3204, 101),
+            381: (4301,),
+        },
+        1296: {1: (6401, 20), 13: (12804, 37), 93: (4301, 36)},
+        1312: {2: (37,)},
+        1344: {2: (36,)},
+        1408: {2: (37,)},
+    }.items()
+    for rows, counts in choices.items()
+    for outputs in counts
+}

@@ -81,6 +81,8 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
         args, kwargs = build(name, device, shape or (2, 3, WIDTH), dtype, **options)
     elif name == "dequantize_nvfp4":
         args, kwargs = _nvfp4_decoder(device, shape or (2, 3, WIDTH), dtype, **options)
+    elif name == "nvfp4_linear":
+        args, kwargs = _nvfp4_linear(device, (2, 3, WIDTH) if shape is None else shape, dtype, **options), {}
     else:
         build = _decoder if name.startswith("dequantize") else _linear if name == "fp8_linear" else _row_op
         args, kwargs = build(name, device, (2, 3, WIDTH) if shape is None else shape, dtype, **options)
@@ -144,6 +146,11 @@ def _nvfp4_decoder(device, shape, dtype, **kwargs):
     scales = torch.randint(0x08, 0x7F, scale_shape, dtype=torch.uint8)
     args = (data.to(device), scales.to(device).view(E4M3), torch.tensor(0.003).to(device))
     return args, kwargs if dtype == BF16 else {**kwargs, "dtype": dtype}
+
+
+def _nvfp4_linear(device, shape, dtype, outputs=48, bias=None):
+    (data, scales, global_scale), _ = _nvfp4_decoder(device, (outputs, shape[-1]), BF16)
+    return randn(shape, dtype, device), data, scales, global_scale, *([randn(outputs, bias, device)] if bias else [])
 
 
 def _rope(name, device, shape, dtype, k_heads=2, positions=torch.int64, table=FP32, inv_freq=None, pairs=0, **kwargs):
@@ -285,6 +292,13 @@ _OPTIONS = {
         "fp16-misaligned": _ROWS["fp16-misaligned"],
         "ragged-column": dict(shape=(5, 130), dtype=FP32, outputs=131, scale_layout="column"),
     },
+    "nvfp4_linear": {
+        **_FEWEST,
+        "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], bias=FP16),
+        "ragged-fp32-bias": dict(shape=(40, 256), outputs=131, bias=FP32),
+        "many-rows": dict(shape=(401, WIDTH), bias=BF16),
+        "empty": _ROWS["empty"],
+    },
     "_rms_norm_backward": _FEWEST
     | {
         "many-rows": dict(shape=(2503, 1024), residual=FP32, **_NORM["gemma"]),
@@ -307,8 +321,8 @@ BACKWARD_OPS = [op for op in SAMPLES if op.startswith("_")]
 BACKWARD_SAMPLES = [sample for op in BACKWARD_OPS for sample in SAMPLES[op]]
 OPS = [op for op in SAMPLES if op not in BACKWARD_OPS]
 CORE_OPS = [op for op in OPS if op not in _SPARED]
-# fp8_linear calls cuBLAS, and pads its operands for it.
-KERNEL_OPS = [op for op in OPS if op != "fp8_linear"]
+# The products may call cuBLAS, and copy the operands that do not suit it or their kernel.
+KERNEL_OPS = [op for op in OPS if not op.endswith("_linear")]
 ALL_SAMPLES = [sample for op in OPS for sample in SAMPLES[op]]
 SMALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
 

@@ -223,6 +223,22 @@ CUDA_CHECKS["a_repeated_call_is_not_planned_again"] = a_repeated_call_is_not_pla
 
 
 @check
+def nvfp4_linear_by_tokens_by_outputs_and_by_inputs(mesh):
+    args, _ = make_inputs("nvfp4_linear", "cpu", (6, 64), torch.float64, bias=FP32)
+    for count, cuts, placement in [
+        (5, {0: 0}, Shard(0)),
+        (5, {1: 0, 2: 0, 4: 0}, Shard(1)),
+        (4, {0: 1, 1: 1, 2: 1}, Partial()),
+    ]:
+        inputs = [spread(t, mesh, Shard(cuts[i]) if i in cuts else Replicate()) for i, t in enumerate(args[:count])]
+        with Collectives() as collectives:
+            product = ops.nvfp4_linear(*inputs)
+        assert not collectives.names
+        assert product.placements == (placement,)
+        torch.testing.assert_close(product.full_tensor(), ops.nvfp4_linear(*args[:count]))
+
+
+@check
 def fp8_linear_by_tokens_and_by_outputs(mesh):
     for outputs, sharded, placement in [(256, (0, 1), Shard(0)), (256, (2, 3), Shard(1)), (384, (2,), Replicate())]:
         args, _ = make_inputs("fp8_linear", "cpu", (5, 256), FP32, outputs=outputs)

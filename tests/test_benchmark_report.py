@@ -11,7 +11,9 @@ from benchmarks.models.steps import DecodeJob, GraphedDecodeJob, PrefillJob, Tra
 from benchmarks.results import (
     CHANNELS_LAST,
     CONTIGUOUS,
+    CUBLAS,
     LARGE,
+    LAYER_WEIGHTS,
     MEDIUM,
     OURS,
     SMALL,
@@ -141,6 +143,43 @@ def test_targets(target, just_met, just_missed):
     assert outcome(just_missed) == "missed"
 
 
+def layer(tokens, **peers):
+    """Ours takes 100 us over the four weights, and the peers' last product makes up their total."""
+    each = [timing_of(f"nvfp4_linear:{name}", tokens, ours=25.0) for name in LAYER_WEIGHTS]
+    totals = {CUBLAS if name == "cublas" else name: us for name, us in peers.items()}
+    return [replace(t, peers={who: us - 30 if t is each[-1] else 10 for who, us in totals.items()}) for t in each]
+
+
+@pytest.mark.parametrize(
+    "target, tokens, peer, bound",
+    [
+        ("16 tokens, over cuBLAS", 1, "cublas", 200),
+        ("16 tokens, over quack", 16, "quack", 140),
+        ("64 tokens, over cuBLAS", 64, "cublas", 130),
+        ("4096 tokens, over cuBLAS", 4096, "cublas", 100 / 1.15),
+    ],
+)
+def test_products_are_judged_by_the_whole_layer(target, tokens, peer, bound):
+    def outcomes(timings):
+        return {v.target.split(", ", 1)[1]: v.outcome for v in judge(results_of(*timings)) if v.values}.popitem()
+
+    met, missed = (layer(tokens, **{peer: bound + step}) for step in (0.1, -0.1))
+    assert outcomes(met)[0].endswith(target)
+    assert [outcomes(each)[1] for each in (met, missed, [replace(met[0], ours=None), *met[1:]])] == [
+        "met",
+        "missed",
+        "missed",
+    ]
+    assert not any(verdict.values for verdict in judge(results_of(*met[1:])))
+    assert f"| {tokens} | 100.0 | {bound + 0.1:.1f} | 400.0 |" in report.markdown(results_of(*met))
+
+
+def test_the_nvfp4_model_meets_the_faster_bf16_form():
+    forms = {"bf16 Inductor": (200, 1000), "bf16 our backend": (140, 1000), "ours NVFP4": (100, 290)}
+    records = [WallTiming("model_nvfp4_decode", {who: us}, peak_bytes={who: size}) for who, (us, size) in forms.items()]
+    assert [(v.worst, v.outcome) for v in judge(results_of(*records)) if v.values] == [(1.4, "missed"), (0.29, "met")]
+
+
 def test_targets_leave_out_the_search_and_the_gemm():
     slow = [timing("quantize_nvfp4", "mse", copy=50), timing("fp8_linear", tokens=SMALL, peer=50)]
     assert not any(verdict.misses for verdict in judge(results_of(*slow)))
@@ -219,7 +258,10 @@ def test_report_redraws_saved_results(tmp_path):
 
 
 @pytest.mark.parametrize("case", cases.CASES.values(), ids=cases.CASES)
-def test_check_accepts_our_op_and_refuses_a_lost_row(case, small_cpu_inputs):
+def test_check_accepts_our_op_and_refuses_a_lost_row(case, small_cpu_inputs, monkeypatch):
+    if case.group == "products":
+        for name, size in (("HIDDEN", 64), ("MLP", 96), ("HEAD_DIM", 2)):
+            monkeypatch.setattr(cases.inputs, name, size)
     inputs = case.inputs(case.only_at[-1] if case.group == "vision" else 5)
     for form in case.ours:
         outputs = checks.as_tuple(form.load()(*(tensor.clone() for tensor in inputs)))

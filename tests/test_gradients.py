@@ -285,7 +285,9 @@ def test_empty_input_gives_gradients_of_zeros(name, device):
     assert_same_bits(grads, [torch.zeros_like(t) for t in inputs])
 
 
-@pytest.mark.parametrize("name", [n for n in OPS if n not in [*FLOAT_OPS, *MUTATED] and not n.startswith("fused_add")])
+@pytest.mark.parametrize(
+    "name", [n for n in OPS if n not in [*FLOAT_OPS, *MUTATED, "nvfp4_linear"] and not n.startswith("fused_add")]
+)
 def test_codes_and_scales_carry_no_gradient(name, device):
     args, kwargs = make_inputs(name, device)
     assert not any(t.requires_grad for t in run(name, leaves(args), kwargs))

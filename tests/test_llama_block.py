@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 import torch_blockops
 from examples import llama_block as llama
 
-MODES = ["bf16", "fp8", "nvfp4"]
+MODES = ["bf16", "fp8", "nvfp4", "nvfp4 weights"]
+PLAIN_NORMS = ["bf16", "nvfp4 weights"]
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +32,8 @@ def block_and_twin(mode, device):
     twin = llama.Twin(block)
     if mode == "nvfp4":
         return llama.NVFP4Block(block, inputs_of(32, device)), twin
+    if mode == "nvfp4 weights":
+        return llama.NVFP4WeightsBlock(block), twin
     return llama.FP8Block(block) if mode == "fp8" else block, twin
 
 
@@ -213,6 +216,7 @@ def test_script_passes():
     assert "bf16: blockops in the compiled graph: fused_add_rms_norm, apply_rope_table," in script.stdout
     assert "fp8: blockops in the compiled graph: fused_add_rms_norm_fp8, fp8_linear," in script.stdout
     assert "nvfp4: blockops in the compiled graph: fused_add_rms_norm_nvfp4," in script.stdout
+    assert "nvfp4 weights: blockops in the compiled graph: fused_add_rms_norm, nvfp4_linear," in script.stdout
     assert ("reference" in script.stdout) != torch.cuda.is_available()
 
 
@@ -220,7 +224,11 @@ def test_script_passes():
     ("op", "broken", "failing_modes"),
     [
         ("apply_rope_table", lambda q, k, cos, sin, interleaved: (q, k), MODES),
-        ("fused_add_rms_norm", lambda x, r, w, eps: torch.ops.blockops.fused_add_rms_norm(x, r, None, eps), ["bf16"]),
+        (
+            "fused_add_rms_norm",
+            lambda x, r, w, eps: torch.ops.blockops.fused_add_rms_norm(x, r, None, eps),
+            PLAIN_NORMS,
+        ),
         ("swiglu_nvfp4", lambda gate, up, scale: torch.ops.blockops.swiglu_nvfp4(up, gate, scale), ["nvfp4"]),
         ("fp8_linear", lambda x, xs, w, ws, dtype: torch.ops.blockops.fp8_linear(x, xs.flip(0), w, ws), ["fp8"]),
         ("nvfp4_global_scale", lambda x: torch.tensor(torch.nan), ["nvfp4"]),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from samples import BACKWARD_OPS, KERNEL_OPS, SAMPLES
+from test_nvfp4_linear import every_code_under_every_scale
 from verify import assert_same_bits, run
 
 import torch_blockops
@@ -17,7 +18,7 @@ from cute_kernels.runtime import device  # noqa: E402
 
 
 class WithAmpereFeatures(device.Architecture):
-    converts_fp8 = compares_pairs = overlaps_launches = False
+    converts_fp8 = compares_pairs = overlaps_launches = is_hopper = False
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def as_on_ampere(monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("name", KERNEL_OPS + BACKWARD_OPS)
+@pytest.mark.parametrize("name", [*KERNEL_OPS, *BACKWARD_OPS, "nvfp4_linear"])
 def test_every_op_keeps_its_bits(name, as_on_ampere):
     def results():
         return run(name, *SAMPLES[name][0].make("cuda"))
@@ -67,3 +68,10 @@ def test_every_value_is_encoded_as_on_the_cpu(quantize, dtype, as_on_ampere):
     orders = [patterns.view(-1, 128, stride).mT.reshape(-1, 128) for stride in (1, 16, 128)]
     x = torch.cat(orders).view(dtype)
     assert_same_bits([t.cpu() for t in as_on_ampere(lambda: quantize(x.cuda()))], quantize(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_scale_is_decoded_as_on_the_cpu(dtype, as_on_ampere):
+    args = torch.eye(256, dtype=dtype)[:90], *every_code_under_every_scale(256), torch.tensor(0.5)
+    y = as_on_ampere(lambda: torch_blockops.nvfp4_linear(*(t.cuda() for t in args)))
+    torch.testing.assert_close(y.cpu(), torch_blockops.nvfp4_linear(*args), rtol=0, atol=0, equal_nan=True)

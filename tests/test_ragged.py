@@ -7,7 +7,7 @@ import itertools
 
 import pytest
 import torch
-from paths import NORM_BACKWARD_PATHS, NORMALIZE_PATHS, POOL_PATHS, QK_NORM_ROPE_PATHS
+from paths import NORM_BACKWARD_PATHS, NORMALIZE_PATHS, POOL_PATHS, PRODUCT_PATHS, QK_NORM_ROPE_PATHS
 from samples import LOSS_OPS, NORMALIZERS, POOLS, SAMPLES, make_inputs
 from tensors import BF16, E5M2, FP16, FP32, gapped, misaligned, odd_stride, sliced
 from verify import verify
@@ -85,6 +85,7 @@ CASES = [
     *(("_rms_norm_backward", *path) for path in NORM_BACKWARD_PATHS.values()),
     *((name, *path) for name in ["qk_norm_rope", "_qk_norm_rope_backward"] for path in QK_NORM_ROPE_PATHS.values()),
     *((name, *path) for name in [*NORMALIZERS, "_lp_normalize_backward"] for path in NORMALIZE_PATHS.values()),
+    *(("nvfp4_linear", *path) for path in PRODUCT_PATHS.values()),
     # The pools differ only in their arithmetic, so they take turns.
     *((name, *path) for name, path in zip(itertools.cycle(POOLS), POOL_PATHS.values())),
 ]

@@ -54,6 +54,7 @@ blockops::global_max_pool(Tensor x) -> Tensor
 blockops::global_lp_pool(Tensor x, int p=2) -> Tensor
 blockops::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, Tensor? positions=None, float eps=9.9999999999999995e-07, *, bool interleaved, float weight_offset=0.) -> (Tensor, Tensor)
 blockops::fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None) -> Tensor
+blockops::nvfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor global_scale, Tensor? bias=None) -> Tensor
 blockops::_rms_norm_backward(Tensor grad_y, Tensor x, Tensor? weight, Tensor? grad_h, float eps, float weight_offset, bool weight_needs_grad) -> (Tensor, Tensor)
 blockops::_swiglu_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)
 blockops::_geglu_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)

@@ -44,9 +44,10 @@ CASES = [
     ("dequantize_block_scaled", {}, []),
     ("fp8_linear", {}, [{0, 1}]),
     ("fp8_linear", COLUMN, []),
+    ("nvfp4_linear", dict(bias=FP32), [{0}, {1}, {2}, {4}, {1, 2}, {1, 4}, {2, 4}, {1, 2, 4}]),
 ]
 # Their order of summing may follow the shape.
-INEXACT = (*POOLS, "lp_normalize", "fp8_linear")
+INEXACT = (*POOLS, "lp_normalize", "fp8_linear", "nvfp4_linear")
 FLOAT_OPS = ["rms_norm", "fused_add_rms_norm", "swiglu", "geglu", "lp_normalize", *POOLS]
 FLOAT_OPS += ["apply_rope", "apply_rope_table", "qk_norm_rope"]
 

@@ -118,6 +118,8 @@ def check(name, results, args, kwargs):
         assert_accurate(results[0], getattr(oracles, name)(*args, **kwargs), slack=_sum_error(args[0]) * terms)
     elif name == "fp8_linear":
         _check_linear(*results, args, **kwargs)
+    elif name == "nvfp4_linear":
+        _check_nvfp4_linear(*results, args)
     else:
         _check_format(results, getattr(format_oracles, name)(*args, **kwargs), kwargs)
 
@@ -275,4 +277,16 @@ def _check_linear(result, args, dtype=None):
     exact, magnitudes = format_oracles.fp8_linear(*args)
     assert result.dtype == (dtype or torch.bfloat16)
     error = FP8_ACCUMULATOR_ERROR if result.is_cuda else RELATIVE_ERROR[FP32]
+    assert_accurate(result, exact, slack=error * magnitudes)
+
+
+def _check_nvfp4_linear(result, args):
+    (exact, magnitudes), x = format_oracles.nvfp4_linear(*args), args[0]
+    assert result.dtype == x.dtype
+    error = _sum_error(x)
+    if result.is_cuda and x.itemsize == 2:
+        tuned = torch.cuda.get_device_capability()[0] == 9 and x.shape[-1] % 256 == 0
+        if x.shape[:-1].numel() > (384 if tuned else 96):
+            # cuBLAS gets the weight and the bias rounded to x's dtype.
+            error += torch.finfo(x.dtype).eps / 2
     assert_accurate(result, exact, slack=error * magnitudes)

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from benchmarks.cases import floats, lp_norms, pools, quantized, training
+from benchmarks.cases import floats, lp_norms, pools, products, quantized, training
 
 _GROUPS = {
     "inference": [*floats.CASES, *quantized.CASES],
     "embeddings": lp_norms.ROW_CASES,
     "vision": [*pools.CASES, *lp_norms.CHANNEL_CASES],
     "training": training.CASES,
+    "products": products.CASES,
 }
 CASES = {case.name: replace(case, group=group) for group, cases in _GROUPS.items() for case in cases}

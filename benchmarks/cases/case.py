@@ -26,6 +26,8 @@ class Case:
     variant: str = ""
     only_at: Sequence[Setting] = ()
     """By default, any number of tokens."""
+    is_fixed: bool = False
+    """Whether it runs at all of `only_at`, whatever numbers of tokens were asked for."""
     check: Callable[[Tensors, Tensors], None] | None = None
     """Takes outputs and inputs, and raises if they are wrong. By default they must be near the formula's."""
     exact: Function | None = None
@@ -44,7 +46,7 @@ class Case:
         return [peer for peer in self.peers if choice == "all" or (choice == "usual" and not peer.on_request)]
 
     def settings(self, tokens: Sequence[int]) -> list[Setting]:
-        chosen = [setting for setting in self.only_at if isinstance(setting, str) or setting in tokens]
+        chosen = [setting for setting in self.only_at if self.is_fixed or isinstance(setting, str) or setting in tokens]
         return chosen if self.only_at else list(dict.fromkeys(tokens))
 
     def verify(self, contender: Contender, outputs: Tensors, inputs: Tensors) -> None:

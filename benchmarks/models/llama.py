@@ -32,12 +32,13 @@ class Form(NamedTuple):
     quantization_error: float = 0.0
 
 
-def build() -> Any:
+def build(layers: int | None = None) -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     torch.manual_seed(0)
+    config = CONFIG | {"num_hidden_layers": layers} if layers else CONFIG
     with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**CONFIG), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16)
     for weight in model.parameters():
         if weight.ndim == 1:
             torch.nn.init.normal_(weight, 1, 0.1)
@@ -55,14 +56,14 @@ def in_fp32(model: Any) -> Any:
     return exact
 
 
-def _sharing_weights(model: Any) -> Any:
+def sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 def patched(model: Any) -> Form:
     import torch_blockops
 
-    return Form(torch_blockops.patch(_sharing_weights(model)))
+    return Form(torch_blockops.patch(sharing_weights(model)))
 
 
 def compiled(model: Any, backend: str, mode: str | None = None) -> Form:
@@ -72,7 +73,7 @@ def compiled(model: Any, backend: str, mode: str | None = None) -> Form:
 def quantized(model: Any) -> Form:
     import torch_blockops
 
-    ours = _sharing_weights(model)
+    ours = sharing_weights(model)
     torch_blockops.quantize(ours, "fp8")
     return compiled(ours, "blockops")._replace(quantization_error=0.4)
 
@@ -82,7 +83,7 @@ def liger(model: Any, **options: bool) -> Form:
     from liger_kernel.transformers import apply_liger_kernel_to_llama
     from transformers.models.llama import modeling_llama
 
-    theirs, scopes = _sharing_weights(model), (vars(modeling_llama), vars(F))
+    theirs, scopes = sharing_weights(model), (vars(modeling_llama), vars(F))
     before = [dict(scope) for scope in scopes]
     apply_liger_kernel_to_llama(model=theirs, **options)
     changes = []

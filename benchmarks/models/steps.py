@@ -49,17 +49,17 @@ class _ModelJob(Job):
     def prepare(self) -> Steps:
         stock = llama.build()
         exact = llama.in_fp32(stock)
-        expected = _settled(self.step_of(exact, exact))
+        expected = settled(self.step_of(exact, exact))
         del exact
         torch.cuda.empty_cache()
-        stock_errors = _errors(_settled(self.step_of(stock, stock)), expected)
+        stock_errors = errors_of(settled(self.step_of(stock, stock)), expected)
         for name, make in self.forms.items():
             if self._ours_only and name.startswith("Liger"):
                 continue
             try:
                 form = make(stock)
                 step = partial(_within, form.setting, self.step_of(stock, form.model))
-                _check(_errors(_settled(step), expected), stock_errors, form.quantization_error)
+                _check(errors_of(settled(step), expected), stock_errors, form.quantization_error)
                 self._steps[name] = step
             except Exception as error:
                 self._failures[name] = describe(error)
@@ -78,14 +78,14 @@ def _within(setting: Any, step: Step) -> list[Tensor]:
         return step()
 
 
-def _settled(step: Step) -> list[Tensor]:
+def settled(step: Step) -> list[Tensor]:
     """The third call is the first that replays a CUDA graph."""
     step()
     step()
     return step()
 
 
-def _errors(results: list[Tensor], expected: list[Tensor]) -> list[float]:
+def errors_of(results: list[Tensor], expected: list[Tensor]) -> list[float]:
     return [((got - want).norm() / want.norm()).item() for got, want in zip(results, expected, strict=True)]
 
 
@@ -127,17 +127,21 @@ class DecodeJob(_ModelJob):
         return step
 
 
+@torch.no_grad()
+def graphed_decode(stock: Any, model: Any) -> Step:
+    from transformers import StaticCache
+
+    token, cache = llama.token_ids(1), {"past_key_values": StaticCache(stock.config, max_cache_len=2 * _CONTEXT)}
+    stock(llama.token_ids(_CONTEXT), logits_to_keep=1, **cache)
+    return torch.no_grad()(lambda: [model(token, **cache).logits])
+
+
 class GraphedDecodeJob(_ModelJob):
     name, calls, note = "model_graphed_decode", 20, f"one token, a static cache of {2 * _CONTEXT}, CUDA graphs"
     forms = _compiled("reduce-overhead")
 
-    @torch.no_grad()
     def step_of(self, stock: Any, model: Any) -> Step:
-        from transformers import StaticCache
-
-        token, cache = llama.token_ids(1), {"past_key_values": StaticCache(stock.config, max_cache_len=2 * _CONTEXT)}
-        stock(llama.token_ids(_CONTEXT), logits_to_keep=1, **cache)
-        return torch.no_grad()(lambda: [model(token, **cache).logits])
+        return graphed_decode(stock, model)
 
 
 class TrainingJob(_ModelJob):

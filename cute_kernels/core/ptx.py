@@ -1,6 +1,5 @@
 """Single instructions that the DSL lacks, or whose exact form matters."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import cutlass

@@ -33,7 +33,8 @@ def start_in_warpgroup(
 
     The other operands lie in shared memory, with eight rows for each fragment, in swizzled lines of 128 bytes.
     """
-    name, count, lines, operands = ptx.HALVES[dtype], 4 * len(sums), [], []
+    name, count, lines = ptx.HALVES[dtype], 4 * len(sums), []
+    operands: list[Any] = []
     for tile, address in zip(tiles, addresses, strict=True):
         start = 2 * count + len(operands)
         shape = f"m64n{2 * count}k16.f32.{name}.{name}"
