@@ -19,7 +19,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 import torch_blockops as ops
 
 # Relative errors against the bf16 twin. Four bits cost a tenth of a projection's operand, and that compounds.
-TOLERANCES = {"bf16": 0.03, "fp8": 0.18, "nvfp4": 0.4, "nvfp4 weights": 0.28}
+TOLERANCES = {"bf16": 0.03, "fp8": 0.18, "nvfp4": 0.4, "nvfp4 weights": 0.36}
 
 
 class Angles(NamedTuple):

@@ -88,9 +88,9 @@ def results_of(*records):
         ("plain NVFP4", *(timing("quantize_nvfp4", "mse", peer=us) for us in (101, 99))),
         ("squared error", *(timing("quantize_nvfp4", "mse", squared_error=share) for share in (0.79, 0.81))),
         ("FP8 block", *(WallTiming("block prefill", {"FP8 compiled": 100, "twin compiled": us}) for us in (136, 134))),
-        ("16 tokens", timing(tokens=SMALL), timing(tokens=SMALL, peer=99.9)),
+        ("16 tokens:", timing(tokens=SMALL), timing(tokens=SMALL, peer=99.9)),
         ("2048 tokens", timing(tokens=MEDIUM), timing(tokens=MEDIUM, ours=None)),
-        ("memory", timing(scratch_bytes=4), timing(scratch_bytes=400)),
+        ("memory beyond", timing(scratch_bytes=4), timing(scratch_bytes=400)),
         ("F.rms_norm", *(WallTiming("host", {OURS: us, "F.rms_norm": 10}) for us in (15, 15.1))),
         ("quack's", *(WallTiming("host", {OURS: us, "quack": 50, "quack forward only": 20}) for us in (19, 20))),
         ("block decode", *(WallTiming("block decode", {"ours eager": 100, "twin eager": us}) for us in (141, 139))),
@@ -202,6 +202,7 @@ def test_the_model_jobs_take_turns_on_the_card(monkeypatch, tmp_path):
         ["block"],
         ["model_prefill", "model_graphed_decode"],
         ["model_training", "model_compile", "model_compile"],
+        ["model_nvfp4_decode"] * 3,
     ]
 
 
