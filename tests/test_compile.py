@@ -11,6 +11,7 @@ from samples import (
     NVFP4_QUANTIZERS,
     OPS,
     ROPES,
+    SAMPLES,
     TRANSPOSING,
     WIDTH,
     make_inputs,
@@ -250,3 +251,13 @@ def test_dynamo_stays_out_of_an_op_whose_caller_it_skips(device):
     graphs = []
     torch.compile(skipped, backend=lambda graph, inputs: graphs.append(graph) or graph)(torch.ones(2, 128).to(device))
     assert not [node for graph in graphs for node in graph.graph.nodes if "rsqrt" in str(node.target)]
+
+
+def test_inductor_knows_every_op_before_it_meets_one():
+    # On first meeting an op deep in a graph, PyTorch 2.11 takes time that doubles with each layer before it.
+    from torch._inductor import graph, lowering
+
+    usual = lowering.tag_to_layout_constraint(graph.get_layout_constraint_tag(op("rms_norm"), with_default=True))
+    for name in SAMPLES:
+        assert op(name) in lowering.lowerings
+        assert lowering.maybe_layout_constraints(op(name)) is usual

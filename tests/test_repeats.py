@@ -48,7 +48,7 @@ def test_every_inplace_call_bumps_the_version(name, device):
         assert all(args[i]._version > version for i, version in zip(MUTATED[name], versions, strict=True))
 
 
-SPANNING_ROWS = ["nvfp4_global_scale", *TRANSPOSING, *BLOCK_SCALED, *POOLS]
+SPANNING_ROWS = ["nvfp4_global_scale", *TRANSPOSING, *BLOCK_SCALED, *POOLS, "nvfp4_linear"]
 
 
 @pytest.mark.parametrize(
