@@ -21,7 +21,7 @@ from stored_models import (
     stock,
     tensors_in,
 )
-from tiny_models import relative_error, token_ids
+from tiny_models import relative_error, tiny, token_ids, transformers
 
 import torch_blockops as ops
 from torch_blockops.checkpoints import convert
@@ -78,6 +78,21 @@ def test_a_model_whose_files_have_other_names(blockops, tmp_path):
     blockops("quantize", tmp_path / "stock", tmp_path / "out", "--format", "nvfp4", "--device", "cpu")
     expected = ops.quantize(model, "nvfp4")(token_ids("cpu")).logits
     assert torch.equal(ops.load(tmp_path / "out")(token_ids("cpu")).logits, expected)
+
+
+def test_readers_are_told_that_routers_and_experts_are_not_quantized(blockops, tmp_path):
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    tiny("mixtral", num_local_experts=2).save_pretrained(source := tmp_path / "stock")
+    blockops("quantize", source, tmp_path / "out", "--format", "fp8")
+    written = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+    ours = ops.quantize(stock(source), "fp8")
+    for settings in (written, ours.config.quantization_config):
+        left, theirs = settings["modules_to_not_convert"], stock(source)
+        assert "model.layers.0.mlp.gate" in left
+        # What `from_pretrained` does on a GPU.
+        replace_with_fp8_linear(theirs, left, transformers.FineGrainedFP8Config.from_dict(settings), True)
+        assert theirs.state_dict().keys() == ours.state_dict().keys()
 
 
 def test_it_reports_sizes_errors_and_layers_that_do_not_fit(blockops, tmp_path):

@@ -17,7 +17,7 @@ from torch_blockops.checkpoints.folder import companion_files, find_folder, read
 from torch_blockops.checkpoints.schemes import find_scheme
 from torch_blockops.checkpoints.shards import Shards, ShardWriter
 from torch_blockops.checkpoints.skeleton import build_skeleton, stored_names
-from torch_blockops.models.layer_choice import chosen_layers
+from torch_blockops.models.layer_choice import chosen_layers, layers_left
 from torch_blockops.models.quantize import has_partial_blocks
 from torch_blockops.models.recipes import Recipe, check_weight, recipe_for
 from torch_blockops.reference.fp8 import BLOCK
@@ -83,11 +83,9 @@ def _weight_keys(skeleton: Any, shards: Shards, chosen: dict[str, torch.nn.Linea
 
 def _left(skeleton: Any, shards: Shards, keys: dict[str, str]) -> list[str]:
     """Name what stays unquantized as `transformers` does, and as the files do, by which servers go."""
-    modules = dict(skeleton.named_modules())
-    linear = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear) and name not in keys]
     matrices = {key for key, shape in shards.shapes.items() if len(shape) == 2 and key.endswith(".weight")}
     stored = {key.removesuffix(".weight") for key in matrices - set(keys.values())}
-    return linear + sorted(stored - modules.keys())
+    return layers_left(skeleton, keys) + sorted(stored - dict(skeleton.named_modules()).keys())
 
 
 def _write_shards(

@@ -1,4 +1,5 @@
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -29,3 +30,17 @@ def chosen_layers(model: Any, skip: list[str]) -> dict[str, torch.nn.Linear]:
         # A subclass may have another `forward`, or an owner that reads its weight.
         if name and type(module) is torch.nn.Linear and module in allowed and owners[module.weight] == 1
     }
+
+
+def layers_left(model: torch.nn.Module, quantized: Collection[str]) -> list[str]:
+    """Name the modules that a reader of the checkpoint must be told are not quantized."""
+
+    def is_left(name: str, module: torch.nn.Module) -> bool:
+        # Readers quantize a mixture's router and experts too, though neither is a `Linear`.
+        has_matrix = any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+        if not isinstance(module, torch.nn.Linear) and (not has_matrix or isinstance(module, torch.nn.Embedding)):
+            return False
+        # To a reader, a name covers all that lies under it.
+        return not any(f"{each}.".startswith(f"{name}.") for each in quantized)
+
+    return [name for name, module in model.named_modules() if name and is_left(name, module)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_blockops.models.layer_choice import chosen_layers
+from torch_blockops.models.layer_choice import chosen_layers, layers_left
 from torch_blockops.models.patch import Model
 from torch_blockops.models.recipes import Fp8Recipe, Recipe, check_weight, recipe_for
 from torch_blockops.nn.quantized_linear import QuantizedLinear
@@ -72,10 +72,10 @@ def record_in_config(model: Any, kind: type[Recipe]) -> None:
     for module in model.modules():
         if "config" in vars(module):
             module.config = copy.deepcopy(module.config, copies)
-    if has_partial_blocks(kind, (module for module in model.modules() if isinstance(module, kind.layer))):
+    quantized = {name: module for name, module in model.named_modules() if isinstance(module, kind.layer)}
+    if has_partial_blocks(kind, quantized.values()):
         model.register_state_dict_pre_hook(_warn_of_partial_blocks)
-    left = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    model.config.quantization_config = kind.config(left)
+    model.config.quantization_config = kind.config(layers_left(model, quantized))
 
 
 def has_partial_blocks(kind: type[Recipe], layers: Iterable[QuantizedLinear | torch.nn.Linear]) -> bool:
