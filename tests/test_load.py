@@ -261,6 +261,14 @@ def test_a_bad_configuration_is_refused(settings, message, saved, tmp_path):
         ops.load(folder)
 
 
+def test_a_quantized_layer_that_the_model_disregards_is_dropped(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keys_to_ignore_on_load_unexpected", ["^mtp.*"])
+    for format, layer_class in LAYER_CLASSES.items():
+        with edited_tensors(folder := shutil.copytree(saved[format], tmp_path / format)) as tensors:
+            tensors |= layer_class(16, 16).state_dict(prefix="mtp.fc.")
+        assert torch.equal(ops.load(folder)(IDS).logits, ops.load(saved[format])(IDS).logits)
+
+
 def test_a_missing_expert_is_refused(tmp_path):
     tiny("mixtral", num_local_experts=2).save_pretrained(tmp_path)
     with edited_tensors(tmp_path) as tensors:

@@ -69,7 +69,7 @@ def _unquantized_tensors(skeleton: Any, shards: Shards, taken: set[str]) -> dict
         if key in taken or (taken and suffix in CALIBRATION_SUFFIXES and key not in own):
             continue
         # `transformers` would cast the codes and take them for weights.
-        if suffix == "weight" and shards.holds_codes(key):
+        if not taken and suffix == "weight" and shards.holds_codes(key):
             raise ValueError(f"{shards.describe(key)} is quantized, but config.json has no quantization_config")
         state[key] = shards.read(key)
     return state

@@ -4,6 +4,7 @@ The tensors say which layers are quantized. The configuration's lists of excepti
 matches them by rules of its own.
 """
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -24,9 +25,13 @@ def quantized_names(skeleton: Any, shards: Shards, scheme: Scheme) -> dict[str, 
         suffixes[stored].add(suffix)
     needed = set(scheme.suffixes.values())
     in_model = {stored: name for name, stored in stored_names(skeleton, shards).items()}
+    # Such as a head that predicts several tokens, which only servers run.
+    unused = skeleton._keys_to_ignore_on_load_unexpected or ()
     names = {}
     for stored, held in suffixes.items():
         if not (held & needed) - {"weight"} and not ("weight" in held and shards.holds_codes(f"{stored}.weight")):
+            continue
+        if stored not in in_model and any(re.search(pattern, f"{stored}.weight") for pattern in unused):
             continue
         if missing := sorted(needed - held):
             raise ValueError(f"{shards.folder} has no tensor {stored}.{missing[0]}")
