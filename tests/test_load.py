@@ -269,6 +269,17 @@ def test_a_quantized_layer_that_the_model_disregards_is_dropped(saved, tmp_path,
         assert torch.equal(ops.load(folder)(IDS).logits, ops.load(saved[format])(IDS).logits)
 
 
+def test_generation_settings_may_be_in_config_json(saved, tmp_path):
+    folder = shutil.copytree(saved["fp8"], tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    with edited_json(folder / "config.json") as config:
+        config["max_length"] = 18
+    model = ops.load(folder)
+    assert model.generate(IDS).shape == (2, 18)
+    model.save_pretrained(tmp_path / "again")
+    assert ops.load(tmp_path / "again").generation_config.max_length == 18
+
+
 def test_a_missing_expert_is_refused(tmp_path):
     tiny("mixtral", num_local_experts=2).save_pretrained(tmp_path)
     with edited_tensors(tmp_path) as tensors:

@@ -101,10 +101,14 @@ def _assembled(skeleton: Any, shards: Shards, state: dict[str, Tensor], dtype: t
     if report["mismatched_keys"]:
         key, came, needed = min(report["mismatched_keys"])
         raise ValueError(f"{key} in {shards.folder} has shape {list(came)}, but must have {list(needed)}")
-    if model.can_generate() and (path := shards.folder / "generation_config.json").exists():
+    if model.can_generate():
+        path, parse = shards.folder / "generation_config.json", GenerationConfig.from_dict
+        if not path.exists():
+            # Older checkpoints keep these settings among the model's, where its configuration class drops them.
+            path, parse = shards.folder / "config.json", GenerationConfig.from_model_config
         settings = read_json(path)
         try:
-            model.generation_config = GenerationConfig.from_dict(settings)
+            model.generation_config = parse(settings)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path} has a bad setting: {error}") from error
     return model
