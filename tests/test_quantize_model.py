@@ -7,7 +7,7 @@ from rewriting import Rewriting
 from tiny_models import FAMILIES, LAYERS, relative_error, tiny, token_ids, transformers
 
 import torch_blockops as ops
-from torch_blockops.nn import FP8Linear
+from torch_blockops.nn import FP8Linear, NVFP4Linear
 
 IDS = token_ids("cpu")
 
@@ -44,6 +44,15 @@ def test_a_cast_leaves_the_codes_and_autocast_sets_the_result(device):
     assert torch.equal(moved.weight_scale_inv.cpu(), layer.weight_scale_inv)
     with torch.autocast(device, torch.bfloat16):
         assert moved(torch.ones(1, 128, device=device)).dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("layer_class", [FP8Linear, NVFP4Linear])
+def test_an_added_buffer_is_an_ordinary_one(layer_class):
+    layer = layer_class(16, 3)
+    layer.register_buffer("gain", torch.ones(3, dtype=torch.bfloat16))
+    layer.register_buffer("mask", torch.zeros(3, dtype=torch.bool))
+    layer.half().load_state_dict(layer.state_dict() | {"mask": torch.ones(3)})
+    assert layer.gain.dtype is torch.float16 and layer.mask.all()
 
 
 def test_a_state_dict_loads_unless_it_is_unquantized():

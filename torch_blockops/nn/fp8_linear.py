@@ -32,6 +32,7 @@ class FP8Linear(QuantizedLinear):
 
     weight: Tensor
     weight_scale_inv: Tensor
+    _weight_buffers = "weight", "weight_scale_inv"
 
     def __init__(
         self,

@@ -21,6 +21,7 @@ class NVFP4Linear(QuantizedLinear):
     weight_scale: Tensor
     weight_global_scale: Tensor
     _global_scale: Tensor
+    _weight_buffers = "weight_packed", "weight_scale", "weight_global_scale", "_global_scale"
 
     def __init__(
         self,

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ class QuantizedLinear(torch.nn.Module):
     """A linear layer whose weight is held in buffers, which do not learn and keep their dtypes."""
 
     bias: torch.nn.Parameter | None
+    # A buffer that a user or a subclass adds is an ordinary one.
+    _weight_buffers: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class QuantizedLinear(torch.nn.Module):
 
     def _apply(self: Layer, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Layer:
         def keeping_dtypes(tensor: Tensor) -> Tensor:
-            if not any(tensor is buffer for buffer in self._buffers.values()):
+            if not any(tensor is self._buffers.get(name) for name in self._weight_buffers):
                 return fn(tensor)
             # A module's casts leave integers alone.
             return fn(tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int32)).view(tensor.dtype)
@@ -63,7 +65,7 @@ class QuantizedLinear(torch.nn.Module):
         errors = args[-1]
         for name, buffer in self.named_buffers(recurse=False):
             key = prefix + name
-            if key not in state_dict or state_dict[key].dtype is buffer.dtype:
+            if name not in self._weight_buffers or key not in state_dict or state_dict[key].dtype is buffer.dtype:
                 continue
             if buffer.itemsize == 1:
                 errors.append(f"{key} is {state_dict[key].dtype}, but must be {buffer.dtype}: load, then quantize")
