@@ -1,8 +1,6 @@
 """Generate text with a Hugging Face model, before and after one line of ours.
 
 pip install ".[transformers]" && python examples/generate.py
-
-The model may be a quantized one, such as `blockops quantize` writes.
 """
 
 import argparse
@@ -11,7 +9,7 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_blockops
 
@@ -34,13 +32,15 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
+    parser.add_argument("--quantized", action="store_true", help="open an NVFP4 or FP8 checkpoint with our own layers")
     options = parser.parse_args()
     if options.tokens < 1 or not options.prompt:
         parser.error("--tokens must be positive, and --prompt not empty")
 
     try:
         dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
-        model = torch_blockops.load(options.model, device=DEVICE, dtype=dtype)
+        load = torch_blockops.load if options.quantized else AutoModelForCausalLM.from_pretrained
+        model = load(options.model, dtype=dtype).to(DEVICE)
         tokenizer = AutoTokenizer.from_pretrained(options.model)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load {options.model}: {error}")
@@ -51,13 +51,13 @@ def main() -> None:
         prompt = tokenizer(options.prompt, return_token_type_ids=False, return_tensors="pt")
 
     print(f"On {torch.cuda.get_device_name()}." if DEVICE == "cuda" else "No GPU: the ops run their slow reference.")
-    before = show("Unpatched", model, tokenizer, prompt.to(DEVICE), options.tokens)
+    before = show("Stock", model, tokenizer, prompt.to(DEVICE), options.tokens)
     try:
         torch_blockops.patch(model)
     except ValueError as error:
         sys.exit(str(error))
     after = show("Patched", model, tokenizer, prompt.to(DEVICE), options.tokens)
-    print(f"\nThe patched model runs at {after / before:.2f}x the unpatched model's speed.")
+    print(f"\nThe patched model runs at {after / before:.2f}x the stock model's speed.")
 
 
 if __name__ == "__main__":

@@ -151,6 +151,13 @@ def test_autocast_casts_x_as_for_a_linear_layer(dtype, rows, device):
     assert_same_bits(results, [nvfp4_linear(x.to(dtype), *others)] * 2)
 
 
+def test_a_repeated_call_follows_a_change_of_autocasts_dtype(device):
+    args = inputs(device, (3, 256))
+    for dtype in (BF16, BF16, FP16, FP16, BF16):
+        with torch.autocast(device, dtype):
+            assert nvfp4_linear(*args).dtype == dtype
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 16])
 def test_few_rows_allocate_only_the_output(rows):

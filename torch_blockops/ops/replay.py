@@ -2,8 +2,8 @@
 
 A small call's time is nearly all on the host. Its checks, outputs and launch follow from its scalar arguments and
 from what PyTorch's tensor guards compare: type, dtype, device, shape, strides, `requires_grad`, and the dispatch keys
-of both the tensor and the thread. Add alignment and the grad mode, and a call that matches one which reached the
-kernel needs neither the checks nor the dispatcher. It only has to allocate and launch.
+of both the tensor and the thread. Add alignment, the grad mode and autocast's dtype, and a call that matches one which
+reached the kernel needs neither the checks nor the dispatcher. It only has to allocate and launch.
 """
 
 import functools
@@ -29,7 +29,7 @@ def _is_watched() -> bool:
 
 
 def _split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
-    key, tensors = [args[0].shape, torch.is_grad_enabled(), *kwargs.items()], []
+    key, tensors = [args[0].shape, torch.is_grad_enabled(), torch.get_autocast_dtype("cuda"), *kwargs.items()], []
     for argument in args:
         if isinstance(argument, Tensor):
             tensors.append(argument)
