@@ -31,7 +31,9 @@ def _plan(
     rows: int, outputs: int, width: int, dtype: torch.dtype, bias_dtype: torch.dtype | None, device_index: int
 ) -> Steps:
     steps, x = Steps([*[dtype] * (_TENSORS - 1), bias_dtype], device_index), _X
-    tile = tuning.choose(rows, outputs, _suits_the_engine(width, device_index), device.multiprocessors(device_index))
+    tile = tuning.choose(
+        rows, outputs, width, _suits_the_engine(width, device_index), device.multiprocessors(device_index)
+    )
     if tile.by_warpgroups:
         x = steps.scratch(rows * width // 2)
         steps.add(ReorderKernel(steps.architecture), (_X, x), [rows * width // STEP])

@@ -54,6 +54,9 @@ _BY_ENGINE = {
         _warpgroups(1, 4, 1, 2, stages=3, parts=4),
     ),
 }
+# From this K on, twice the warps gain more in the loop than they lose in adding up their sums.
+_LONG = 8192
+_FOR_LONG_ROWS = {_warps(2, 1, 4, 1, stages=4): _warps(2, 1, 8, 1, stages=3)}
 # These fit the 99 KiB of shared memory that every GPU since Ampere has.
 _BY_THREADS = {
     1: (_warps(2, 2, 4, 1, stages=3), _warps(1, 1, 4, 1, stages=6)),
@@ -67,7 +70,7 @@ def most_rows(by_engine: bool) -> int:
     return 384 if by_engine else 96
 
 
-def choose(rows: int, outputs: int, by_engine: bool, multiprocessors: int) -> ProductTile:
+def choose(rows: int, outputs: int, width: int, by_engine: bool, multiprocessors: int) -> ProductTile:
     table = _BY_ENGINE if by_engine else _BY_THREADS
     tile_rows = next((most for most in table if rows <= most), max(table))
 
@@ -79,5 +82,6 @@ def choose(rows: int, outputs: int, by_engine: bool, multiprocessors: int) -> Pr
         return min(blocks / (ceil_div(blocks, multiprocessors) * multiprocessors), _FULL_ENOUGH)
 
     tile = max(table[tile_rows], key=fullness)
+    tile = _FOR_LONG_ROWS.get(tile, tile) if width >= _LONG else tile
     # A wide tile's own stages already keep the memory busy.
     return replace(tile, rows=tile_rows, by_engine=by_engine, prefetch=1024 if tile.outputs < 128 else 0)
