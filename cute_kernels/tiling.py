@@ -1,4 +1,4 @@
-"""How work is cut up and scheduled, as measured on an H200.
+"""How work is cut up and scheduled, as measured on an H200 and an H100.
 
 No choice changes a result, except for the order in which pools, inner-dimension norms and weight gradients are summed.
 """
