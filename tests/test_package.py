@@ -11,7 +11,7 @@ from samples import make_inputs
 from verify import verify
 
 import torch_blockops
-from torch_blockops import backend
+from torch_blockops import gpu
 
 
 def python(*arguments):
@@ -60,22 +60,22 @@ def test_it_ships_its_types():
 def turing_gpu(monkeypatch):
     pytest.importorskip("cutlass")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 5))
-    backend.runs_kernels.cache_clear()
+    gpu.runs_kernels.cache_clear()
     yield
-    backend.runs_kernels.cache_clear()
+    gpu.runs_kernels.cache_clear()
 
 
 def test_an_unsupported_gpu_warns_once(turing_gpu):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [backend.runs_kernels(0), backend.runs_kernels(0)] == [False, False]
+        assert [gpu.runs_kernels(0), gpu.runs_kernels(0)] == [False, False]
     (message,) = [str(warning.message) for warning in caught if "blockops" in str(warning.message)]
     assert "cuda:0 runs the slow PyTorch reference: compute capability 7.5" in message
 
 
 @pytest.mark.gpu
 def test_an_unsupported_gpu_runs_the_reference(turing_gpu, monkeypatch):
-    monkeypatch.setattr(backend.kernels.rows, "launch", None)
+    monkeypatch.setattr(gpu.kernels.rowwise, "launch", None)
     with pytest.warns(UserWarning, match="reference"):
         # No other test has this shape, so there is no recorded launch to repeat.
         verify("rms_norm_nvfp4", *make_inputs("rms_norm_nvfp4", "cuda", (23, 48)))

@@ -7,7 +7,7 @@ import platform
 import torch
 
 import torch_blockops
-from torch_blockops import backend
+from torch_blockops import gpu
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
     for index in range(torch.cuda.device_count()):
         major, minor = torch.cuda.get_device_capability(index)
         path = f"CuTe DSL kernels, since compute capability {major}.{minor} is supported (fp64 runs the reference)"
-        if obstacle := backend.obstacle(index):
+        if obstacle := gpu.obstacle(index):
             path = f"PyTorch reference, since {obstacle}"
         print(f"cuda:{index} ({torch.cuda.get_device_name(index)}): {path}")
 

@@ -101,6 +101,9 @@ class BlockDecoder(Producer):
     def factor(self, scale: Any, *parameters: Any) -> Float32:
         raise NotImplementedError
 
+    def prepared(self, *parameters: Any) -> tuple[Any, ...]:
+        return parameters
+
     def values(self, word: Uint32, count: int) -> list[Float32]:
         raise NotImplementedError
 
@@ -108,7 +111,7 @@ class BlockDecoder(Producer):
         lane.prefetch(data, self.packing, ahead)
 
     def produce(self, lane: Lane, emit: Emit, dtype: Any, data: Rows, scales: Rows, *parameters: Any) -> None:
-        parameters = tuple(each.first() if isinstance(each, Rows) else each for each in parameters)
+        parameters = self.prepared(*(each.first() if isinstance(each, Rows) else each for each in parameters))
         row, tile = self.scales_of_row(lane, scales, *parameters), lane.tile
         columns = [select(lane.within_row(step), lane.column(step), 0) for step in range(tile.steps)]
         own_scales = [row[column // self.block] for column in columns]

@@ -103,11 +103,15 @@ class Encode(BlockEncoder):
 
 @dataclass(frozen=True)
 class Decode(ByteScaleDecoder):
+    inverse_global_scale: bool
     block = 16
     packing = 2
 
     def roles(self) -> tuple[Role, ...]:
         return *super().roles(), Role.WHOLE
+
+    def prepared(self, global_scale: Float32) -> tuple[Float32]:
+        return (ptx.divide(1.0, global_scale) if self.inverse_global_scale else global_scale,)
 
     def factor(self, scale: Uint8, g: Float32) -> Float32:
         return ptx.multiply(E4M3.decode(scale.to(Uint32), 1)[0], g)

@@ -8,11 +8,11 @@ from typing import Any
 
 from cutlass import Float32, Int64, cute
 
-from cute_kernels import tiling
+from cute_kernels.core import occupancy
 from cute_kernels.core.columns import ColumnLane, Matrices
 from cute_kernels.core.control import await_earlier_kernels
 from cute_kernels.core.numbers import afresh, elements, fragment_of
-from cute_kernels.producers.lp import FAITHFUL_ACCUMULATORS, Faithful, InterleavedSums, Lp, applied
+from cute_kernels.rowwise.producers.lp import FAITHFUL_ACCUMULATORS, Faithful, InterleavedSums, Lp, applied
 from cute_kernels.runtime.device import Architecture
 
 
@@ -44,7 +44,7 @@ class NormalizeColumns:
         self.blockops_normalize_columns(arguments).launch(
             grid=[self.matrices.blocks(arguments), 1, 1],
             block=[self.matrices.tile.block_threads, 1, 1],
-            max_number_threads=[tiling.ROOMY_THREADS, 1, 1],
+            max_number_threads=[occupancy.ROOMY_THREADS, 1, 1],
             min_blocks_per_mp=1,
             stream=stream,
             use_pdl=self.architecture.overlaps_launches,

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
-from cute_kernels import pool, rows, tiling
+from cute_kernels import pool, rowwise
+from cute_kernels.core import occupancy
 from cute_kernels.core.columns import Extent, Matrices, widest_vector
 from cute_kernels.core.operands import Geometry, contiguous, describe, merge
 from cute_kernels.core.tile import ceil_div
+from cute_kernels.normalize import tuning
 from cute_kernels.normalize.columns import NormalizeColumns, Pass
-from cute_kernels.producers.lp import Faithful, Lp, LpGradient
+from cute_kernels.pool.tuning import column_blocks
+from cute_kernels.rowwise.producers.lp import Faithful, Lp, LpGradient
 from cute_kernels.runtime import device
 from cute_kernels.runtime.steps import Steps
 
@@ -40,8 +43,8 @@ def _plan(rule: Lp, geometries: tuple[Any, ...], dim: int, eps: float, device_in
         return None
     steps, (dtype, (*leading, height, width), _, _) = Steps(geometries, device_index), tensors[0]
     count, inputs, output = math.prod(leading), range(rule.count), rule.count
-    few = tiling.few_columns(count * height * width)
-    tile = tiling.normalized_columns(height, width, widest_vector(tensors), rule.count, dtype.itemsize, few)
+    few = occupancy.few_columns(count * height * width)
+    tile = tuning.normalized_columns(height, width, widest_vector(tensors), rule.count, dtype.itemsize, few)
 
     def add(which: Pass, rounds: int, places: Sequence[int], own: Sequence[Geometry]) -> None:
         matrices, arguments = Matrices.plan(tile, own, Extent.cut(height, width, tile, rounds))
@@ -56,7 +59,7 @@ def _plan(rule: Lp, geometries: tuple[Any, ...], dim: int, eps: float, device_in
         return steps
     rounds = ceil_div(height, tile.height)
     if not isinstance(rule, Faithful):  # Whose order allows no parts.
-        rounds = tiling.rounds_a_part(rounds, tiling.column_blocks(tile, count, width))
+        rounds = occupancy.rounds_a_part(rounds, column_blocks(tile, count, width))
     parts = Extent.cut(height, width, tile, rounds).parts
     sums = steps.scratch(count * parts * rule.count * width)
     add(Pass.SUM, rounds, [sums], [*tensors[:-1], sums_geometry(parts)])
@@ -76,7 +79,7 @@ def launch(
     rule, tensors = _RULES[rule_name[0]](*rule_name[1:]), (*inputs, y)
     if math.prod(y.shape[dim + 1 :]) == 1:
         *views, y_view = (tensor.flatten(dim) for tensor in tensors)
-        made = rows.launch((("normalize", rule), tuple(views), (eps,)), (("store",), (y_view,), ()))
+        made = rowwise.launch((("normalize", rule), tuple(views), (eps,)), (("store",), (y_view,), ()))
         # A view has its tensor's address, so a replay needs none.
         return made and made._replace(tensors=tensors)
     if steps := _plan(rule, describe(tensors), dim, eps, y.get_device()):

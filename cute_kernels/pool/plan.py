@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cute_kernels import tiling
+from cute_kernels.core import occupancy
 from cute_kernels.core.columns import Extent, Matrices, widest_vector
 from cute_kernels.core.operands import (
     VECTOR_BYTES,
@@ -20,6 +20,7 @@ from cute_kernels.core.operands import (
     merge,
 )
 from cute_kernels.core.tile import ceil_div
+from cute_kernels.pool import tuning
 from cute_kernels.pool.columns import ColumnKernel
 from cute_kernels.pool.packed import PackedKernel
 from cute_kernels.pool.runs import RunKernel
@@ -52,9 +53,9 @@ class _Pooling:
     def add(self, statistic: Statistic, source: int, geometry: Geometry) -> None:
         geometry = _simplified(geometry)
         dtype, shape, strides, address = geometry
-        few = math.prod(shape) < tiling.FEW_VALUES
+        few = math.prod(shape) < occupancy.FEW_VALUES
         packed = not (few or address or statistic.reads_partials) and is_contiguous(geometry)
-        if packed and dtype is self.target_dtype and (tile := tiling.packed_maps(shape[-1] * dtype.itemsize)):
+        if packed and dtype is self.target_dtype and (tile := tuning.packed_maps(shape[-1] * dtype.itemsize)):
             kernel = PackedKernel(self.steps.architecture, statistic, dtype, shape[-1], *tile)
             self.steps.add(kernel, (source, self.target), [shape[0] * shape[1]])
         elif strides[-1] == 1:
@@ -71,7 +72,7 @@ class _Pooling:
         dtype, shape, _, _ = geometry
         run_bytes = shape[-1] * dtype.itemsize
         vectors = max(run_bytes // VECTOR_BYTES, 1)
-        tile, rounds = tiling.runs(math.prod(shape[:-1]), vectors, few)
+        tile, rounds = tuning.runs(math.prod(shape[:-1]), vectors, few)
         part_vectors = rounds * tile.threads * tile.steps
         parts = ceil_div(vectors, part_vectors)
         partials = math.prod(shape[2:-1]) * parts
@@ -95,15 +96,15 @@ class _Pooling:
         count, vector = batch * math.prod(outer), widest_vector([x])
         # Sums of a weight's gradient are as tall as the batch allows, which must cause no compile.
         steady = statistic.name == "sum"
-        tile = tiling.summed_columns(width, vector) if steady else tiling.pooled_columns(count, height, width, vector)
-        rounds = tiling.rounds_a_part(ceil_div(height, tile.height), tiling.column_blocks(tile, count, width))
+        tile = tuning.summed_columns(width, vector) if steady else tuning.pooled_columns(count, height, width, vector)
+        rounds = occupancy.rounds_a_part(ceil_div(height, tile.height), tuning.column_blocks(tile, count, width))
         extent = Extent.cut(height, width, tile, rounds)
         partials = math.prod(outer) * extent.parts * pixels
         own_statistic, output, output_dtype = self._output(statistic, batch * channels, partials)
         y = contiguous(output_dtype, (batch, *outer, extent.parts, width))
         matrices, arguments = Matrices.plan(tile, [x, y], extent)
         kernel = ColumnKernel(
-            self.steps.architecture, own_statistic, matrices, steady or tiling.few_columns(math.prod(x[1]))
+            self.steps.architecture, own_statistic, matrices, steady or occupancy.few_columns(math.prod(x[1]))
         )
         self.steps.add(kernel, (source, output), [*arguments, float(self.map_size)])
         if partials > 1:

@@ -15,8 +15,8 @@ from cute_kernels.core.operands import VECTOR_BYTES, RowOperands, Rows
 from cute_kernels.core.reduce import across_threads
 from cute_kernels.core.tile import ceil_div, load_vector, store_vector
 from cute_kernels.pool.statistic import Statistic
+from cute_kernels.pool.tuning import RunTile
 from cute_kernels.runtime.device import Architecture
-from cute_kernels.tiling import RunTile
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from cutlass import Float32, Int32, Int64, Uint64, cute
 
-from cute_kernels import tiling
+from cute_kernels.core import occupancy
 from cute_kernels.core.control import await_earlier_kernels, keep_loads_together, repeat, when
 from cute_kernels.core.numbers import ELEMENT_TYPES
 from cute_kernels.core.operands import VECTOR_BYTES, Operand, Rows
 from cute_kernels.core.reduce import RowSums
 from cute_kernels.core.tile import Lane, Tile, ceil_div
-from cute_kernels.producers import norm
-from cute_kernels.producers.norm_gradient import RowGradient, Span, store_weight_sums, zero_weight_sums
 from cute_kernels.qk_norm_rope.rotation import Rotation, exchange_buffer
 from cute_kernels.rope.angles import Table, Token, position_of
+from cute_kernels.rowwise.producers import norm
+from cute_kernels.rowwise.producers.norm_gradient import RowGradient, Span, store_weight_sums, zero_weight_sums
 from cute_kernels.runtime.device import Architecture
 
 
@@ -92,7 +92,7 @@ class QkNormRopeKernel:
         self.blockops_qk_norm_rope(arguments).launch(
             grid=[Int32(arguments[-3] * self._groups), 1, 1],
             block=[self.tile.block_threads, 1, 1],
-            max_number_threads=[tiling.ROOMY_THREADS, 1, 1],
+            max_number_threads=[occupancy.ROOMY_THREADS, 1, 1],
             min_blocks_per_mp=int(self.backward),
             stream=stream,
             use_pdl=self.architecture.overlaps_launches,

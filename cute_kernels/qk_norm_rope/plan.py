@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
-from cute_kernels import pool, tiling
+from cute_kernels import pool
+from cute_kernels.core import occupancy
 from cute_kernels.core.operands import Operand, alignment, describe, with_dense_rows
 from cute_kernels.core.reduce import row_order
 from cute_kernels.core.tile import ceil_div
+from cute_kernels.qk_norm_rope import tuning
 from cute_kernels.qk_norm_rope.kernel import QkNormRopeKernel, Side
 from cute_kernels.rope.angles import Table
 from cute_kernels.rope.plan import angle_source, head_strides, position_strides
@@ -24,23 +26,23 @@ def _plan(geometries: tuple[Any, ...], interleaved: bool, eps: float, offset: fl
     dtype, shape = geometries[_INPUT][:2]
     batch, length = (shape[0], shape[2]) if len(shape) == 4 else (1, shape[0])
     width, head_counts = shape[-1], [geometries[_INPUT + which][1][1] for which in (0, 1)]
-    few = batch * length * sum(head_counts) * width < tiling.FEW_VALUES
-    tile = tiling.normalized_heads(width, row_order(width, dtype, 1))
+    few = batch * length * sum(head_counts) * width < occupancy.FEW_VALUES
+    tile = tuning.normalized_heads(width, row_order(width, dtype, 1))
     head_places = (_INPUT, _OUTPUT, _GRAD) if backward else (_INPUT, _OUTPUT)
 
     def operand(place: int) -> Operand:
         return Operand(geometries[place][0], alignment(geometries[place]), None)
 
     def side(which: int) -> Side:
-        shared = tiling.heads_sharing_a_weight(head_counts[which], backward, few)
+        shared = tuning.heads_sharing_a_weight(head_counts[which], backward, few)
         heads = tuple(operand(place + which) for place in head_places)
         return Side(head_counts[which] // shared, shared, heads, operand(_WEIGHT + which))
 
     sides = {which: side(which) for which in (0, 1) if head_counts[which]}
     slots = ceil_div(batch * length, tile.rows)
     if backward:
-        resident = tiling.resident_blocks(tile, device.multiprocessors(device_index))
-        slots = tiling.even_share(slots, resident // sum(each.groups for each in sides.values()))
+        resident = occupancy.resident_blocks(tile, device.multiprocessors(device_index))
+        slots = occupancy.even_share(slots, resident // sum(each.groups for each in sides.values()))
     partials = {which: steps.scratch(slots * each.groups * width) for which, each in sides.items() if backward}
     table, table_arguments = angle_source("table", geometries[_COS : _SIN + 1])
     assert isinstance(table, Table)

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from cute_kernels import tiling
+from cute_kernels.core import occupancy
 from cute_kernels.core.operands import VECTOR_BYTES, Geometry, alignment, describe, has_dense_rows
+from cute_kernels.rope import tuning
 from cute_kernels.rope.angles import Computed, Table
 from cute_kernels.rope.kernel import RopeKernel
 from cute_kernels.runtime import cache, device
@@ -53,7 +54,7 @@ def _plan(
     present = [geometry for geometry in heads if 0 not in geometry[1]]
     vector = math.gcd(min(map(alignment, present)) // dtype.itemsize, head_dim, 2 * pairs if interleaved else pairs)
     source, source_arguments = angle_source(source_name, tables)
-    few = batch * length * (q_heads + k_heads) * head_dim < tiling.FEW_VALUES
+    few = batch * length * (q_heads + k_heads) * head_dim < occupancy.FEW_VALUES
     kernel = RopeKernel(
         architecture=device.architecture(device_index),
         dtype=dtype,
@@ -67,7 +68,7 @@ def _plan(
         vector=vector if all(map(has_dense_rows, present)) else 1,
         position_dtype=positions and positions[0],
         source=source,
-        heads_per_thread=tiling.heads_per_thread(q_heads + k_heads, interleaved, isinstance(source, Computed), few),
+        heads_per_thread=tuning.heads_per_thread(q_heads + k_heads, interleaved, isinstance(source, Computed), few),
     )
     strides = [stride for geometry in heads for stride in head_strides(geometry)]
     return cache.load(kernel), [

@@ -37,10 +37,27 @@ def quantize_nvfp4(
 
 
 def dequantize_nvfp4(
-    data: Tensor, scales: Tensor, global_scale: Tensor, *, scale_layout: str = "row", dtype: torch.dtype | None = None
+    data: Tensor,
+    scales: Tensor,
+    global_scale: Tensor,
+    *,
+    scale_layout: str = "row",
+    dtype: torch.dtype | None = None,
+    inverse_global_scale: bool = False,
 ) -> Tensor:
-    """Decode the output of `quantize_nvfp4` in fp32, and round once to `dtype` (bf16 by default)."""
-    return call("dequantize_nvfp4", data, scales, global_scale, scale_layout=scale_layout, dtype=dtype)
+    """Decode the output of `quantize_nvfp4` in fp32, and round once to `dtype` (bf16 by default).
+
+    With `inverse_global_scale`, `global_scale` holds 1/g, as compressed-tensors checkpoints do.
+    """
+    return call(
+        "dequantize_nvfp4",
+        data,
+        scales,
+        global_scale,
+        scale_layout=scale_layout,
+        dtype=dtype,
+        inverse_global_scale=inverse_global_scale,
+    )
 
 
 def rms_norm_nvfp4(
@@ -101,9 +118,18 @@ def swiglu_nvfp4(
     return call("swiglu_nvfp4", gate, up, global_scale, scale_layout=scale_layout, scale_rule=scale_rule)
 
 
-def nvfp4_linear(x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None = None) -> Tensor:
+def nvfp4_linear(
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor,
+    global_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    inverse_global_scale: bool = False,
+) -> Tensor:
     """Return `x @ weight.T + bias` in x's dtype, for an `[N, K]` weight as `quantize_nvfp4` returns it.
 
     `x` and `bias` have gradients. On a GPU, a row's last bits may depend on how many rows come with it.
+    With `inverse_global_scale`, `global_scale` holds 1/g, as compressed-tensors checkpoints do.
     """
-    return call("nvfp4_linear", x, data, scales, global_scale, bias)
+    return call("nvfp4_linear", x, data, scales, global_scale, bias, inverse_global_scale=inverse_global_scale)

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from torch_blockops.ops import checks
-from torch_blockops.ops.pipeline import KernelStage, Pipeline, Producer
 from torch_blockops.ops.registry import Backward, Gradients, define
+from torch_blockops.ops.rowwise import KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import activation as reference
 
 
@@ -61,9 +61,9 @@ def _gradients(gelu: bool, needs_grad: Sequence[bool], gate: Tensor, up: Tensor,
 
 
 for _name in ("swiglu", "geglu"):
-    define(f"{_name}(Tensor gate, Tensor up) -> Tensor", lambda *args: Pipeline(Gated(*args)))
+    define(f"{_name}(Tensor gate, Tensor up) -> Tensor", lambda *args: RowwiseCall(Gated(*args)))
     define(
         f"_{_name}_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)",
-        lambda *args: Pipeline(_GatedBackward(*args)),
+        lambda *args: RowwiseCall(_GatedBackward(*args)),
         differentiable=False,
     )

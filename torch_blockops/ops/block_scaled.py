@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import check_scales
 from torch_blockops.ops.registry import Call, define
@@ -35,7 +35,7 @@ class _Quantize(Call):
         return reference.quantize(self.x, *self.options)
 
     def launch(self, outputs: tuple[Tensor, Tensor]) -> Any:
-        return backend.kernels.block_scaled.quantize(self.x, *outputs, *self.options)
+        return gpu.kernels.quantize.block_scaled.quantize(self.x, *outputs, *self.options)
 
 
 class _Dequantize(Call):
@@ -67,7 +67,7 @@ class _Dequantize(Call):
         return reference.dequantize(self.data, self.scales, self.shape, *self.options, self.dtype)
 
     def launch(self, outputs: Tensor) -> Any:
-        return backend.kernels.block_scaled.dequantize(self.data, self.scales, outputs, *self.options)
+        return gpu.kernels.quantize.block_scaled.dequantize(self.data, self.scales, outputs, *self.options)
 
 
 _OPTIONS = 'int block_size=32, *, str encoding="e2m1"'

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops import checks
-from torch_blockops.ops.pipeline import KernelStage, Pipeline, Producer
 from torch_blockops.ops.registry import Call, Outputs, define
+from torch_blockops.ops.rowwise import KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import cross_entropy as reference
 
 
@@ -30,7 +30,7 @@ class _SoftmaxStatistics(Call):
         return reference.softmax_statistics(self.x)
 
     def launch(self, outputs: Any) -> Any:
-        return backend.kernels.softmax_statistics.launch(self.x, *outputs)
+        return gpu.kernels.rowwise.softmax_statistics.launch(self.x, *outputs)
 
 
 class _Gradient(Producer):
@@ -54,6 +54,6 @@ class _Gradient(Producer):
 define("_softmax_statistics(Tensor x) -> (Tensor, Tensor)", _SoftmaxStatistics, differentiable=False)
 define(
     "_cross_entropy_backward(Tensor x, Tensor grad, Tensor labels, Tensor maxima, Tensor sums) -> Tensor",
-    lambda *args: Pipeline(_Gradient(*args)),
+    lambda *args: RowwiseCall(_Gradient(*args)),
     differentiable=False,
 )

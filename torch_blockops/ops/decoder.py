@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops.ops import checks
-from torch_blockops.ops.pipeline import Producer
+from torch_blockops.ops.rowwise import Producer
 
 
 def check_scales(

@@ -6,26 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import Decoder, check_scales
-from torch_blockops.ops.pipeline import Encoder, KernelStage, Pipeline, Producer, Unchanged
 from torch_blockops.ops.registry import Call, define
+from torch_blockops.ops.rowwise import Encoder, KernelStage, Producer, RowwiseCall, Unchanged
 from torch_blockops.reference import fp8 as reference
-from torch_blockops.reference.fp8 import Scheme
+from torch_blockops.reference.fp8 import Options
 
 _FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP32_MAX = torch.finfo(torch.float32).max
 
 
-def _checked_scheme(op: str, name: str, tensor: Tensor, block: str, scale_layout: str, scale_format: str) -> Scheme:
+def _checked_options(op: str, name: str, tensor: Tensor, block: str, scale_layout: str, scale_format: str) -> Options:
     checks.option(op, "block", block, ("1x128", "128x128"))
     checks.option(op, "scale_layout", scale_layout, ("row", "column"))
     checks.option(op, "scale_format", scale_format, ("fp32", "pow2", "ue8m0"))
     checks.has_rows(op, name, tensor)
     if block == "128x128":
         checks.has_matrices(op, name, tensor)
-    return Scheme(block, scale_layout, scale_format)
+    return Options(block, scale_layout, scale_format)
 
 
 class Fp8(Encoder):
@@ -50,7 +50,7 @@ class Fp8(Encoder):
         block: str = "1x128",
         eps_name: str = "amax_eps",
     ) -> None:
-        self.scheme = _checked_scheme(op, rows.lead_name, rows.lead, block, scale_layout, scale_format)
+        self.options = _checked_options(op, rows.lead_name, rows.lead, block, scale_layout, scale_format)
         if not 0 <= amax_eps <= _FP32_MAX:
             raise checks.bad_value(op, eps_name, amax_eps, "at least 0 and finite in fp32")
         self.eps, self.data_dtype = amax_eps, checks.dtype_argument(op, dtype, _FP8_DTYPES)
@@ -59,13 +59,13 @@ class Fp8(Encoder):
         return self.allocate_for(rows.lead, rows.shape)
 
     def allocate_for(self, like: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return like.new_empty(shape, dtype=self.data_dtype), self.scheme.new_scales(like, shape)
+        return like.new_empty(shape, dtype=self.data_dtype), self.options.new_scales(like, shape)
 
     def reference(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return reference.quantize(rows, self.scheme, self.eps, self.data_dtype)
+        return reference.quantize(rows, self.options, self.eps, self.data_dtype)
 
     def kernel(self, *outputs: Tensor) -> KernelStage:
-        return ("fp8", self.data_dtype, self.scheme.scale_layout, self.scheme.scale_format), outputs, (self.eps,)
+        return ("fp8", self.data_dtype, self.options.scale_layout, self.options.scale_format), outputs, (self.eps,)
 
 
 class _Matrices(Call):
@@ -87,15 +87,15 @@ class _Matrices(Call):
     def launch(self, outputs: tuple[Tensor, ...]) -> Any:
         plain = (None, None) if self.transposes[0] else outputs[:2]
         transposed = outputs[-2:] if self.transposes[-1] else (None, None)
-        square = self.encoder.scheme.block == "128x128"
-        return backend.kernels.fp8_tiles.launch(self.x, (*plain, *transposed), self.encoder.kernel(), square)
+        square = self.encoder.options.block == "128x128"
+        return gpu.kernels.quantize.fp8_tiles.launch(self.x, (*plain, *transposed), self.encoder.kernel(), square)
 
 
 def _quantize(transposes: Sequence[bool], op: str, x: Tensor, *, eps: float = 0.0, **options: Any) -> Call:
     rows = Unchanged(op, x)
     encoder = Fp8(op, rows, amax_eps=eps, eps_name="eps", **options)
-    if encoder.scheme.block == "1x128" and not any(transposes):
-        return Pipeline(rows, encoder)
+    if encoder.options.block == "1x128" and not any(transposes):
+        return RowwiseCall(rows, encoder)
     return _Matrices(op, x, encoder, transposes)
 
 
@@ -112,25 +112,25 @@ class _Decoded(Decoder):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(op, data, _FP8_DTYPES, 1, dtype)
-        self.scales, self.scheme = scales, _checked_scheme(op, "data", data, block, scale_layout, scale_format)
-        needed = self.scheme.scales_shape(data.shape)
-        check_scales(op, scales, self.scheme.scale_dtype, needed, data, **self.scheme._asdict())
+        self.scales, self.options = scales, _checked_options(op, "data", data, block, scale_layout, scale_format)
+        needed = self.options.scales_shape(data.shape)
+        check_scales(op, scales, self.options.scale_dtype, needed, data, **self.options._asdict())
 
     def reference(self) -> tuple[Tensor, ...]:
-        return (reference.dequantize(self.lead, self.scales, self.scheme, self.dtype),)
+        return (reference.dequantize(self.lead, self.scales, self.options, self.dtype),)
 
     def kernel(self, *side_outputs: Tensor) -> KernelStage:
         scales = self.scales
-        if not self.scheme.scales_by_row:
+        if not self.options.scales_by_row:
             matrices = scales.reshape(math.prod(scales.shape[:-2]), *scales.shape[-2:])
             arrangement, scalars = "square", (self.shape[-2], *matrices.stride())
             # Unless that took a copy, pass the tensor that came, so that the launch can be replayed.
             scales = scales if matrices.data_ptr() == scales.data_ptr() else matrices
-        elif self.scheme.scale_layout == "column":
+        elif self.options.scale_layout == "column":
             arrangement, scalars = "column", (0, 0, *scales.stride())
         else:
             arrangement, scalars = "rows", (0, 0, 0, 0)
-        stage = "decode_fp8", self.lead.dtype, self.scheme.scale_format == "ue8m0", arrangement
+        stage = "decode_fp8", self.lead.dtype, self.options.scale_format == "ue8m0", arrangement
         return stage, (self.lead, scales), scalars
 
 
@@ -144,6 +144,6 @@ for _suffix, _transposes in {"": (False,), "_transposed": (True,), "_dual": (Fal
     )
 define(
     f"dequantize_fp8(Tensor data, Tensor scales, *, {_LAYOUT}, ScalarType? dtype=None) -> Tensor",
-    lambda *args, **kwargs: Pipeline(_Decoded(*args, **kwargs)),
+    lambda *args, **kwargs: RowwiseCall(_Decoded(*args, **kwargs)),
     differentiable=False,
 )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.registry import Backward, Call, Gradients, Outputs, define
 from torch_blockops.reference import lp as reference
@@ -30,7 +30,7 @@ class _LpNormalize(Call):
         return reference.lp_normalize(self.x, self.p, self.dim, self.eps)
 
     def launch(self, outputs: Tensor) -> Any:
-        return backend.kernels.normalize.launch(("lp", self.p), (self.x,), outputs, self.dim, self.eps)
+        return gpu.kernels.normalize.launch(("lp", self.p), (self.x,), outputs, self.dim, self.eps)
 
     def backward(self, outputs: Tensor) -> Backward:
         return Backward(functools.partial(_gradients, self.p, self.dim, self.eps), (self.x,))
@@ -46,7 +46,7 @@ class _Faithful(_LpNormalize):
         return reference.l2_normalize_faithful(self.x, self.dim)
 
     def launch(self, outputs: Tensor) -> Any:
-        return backend.kernels.normalize.launch(("faithful",), (self.x,), outputs, self.dim, self.eps)
+        return gpu.kernels.normalize.launch(("faithful",), (self.x,), outputs, self.dim, self.eps)
 
 
 class _LpNormalizeBackward(_LpNormalize):
@@ -60,7 +60,7 @@ class _LpNormalizeBackward(_LpNormalize):
 
     def launch(self, outputs: Tensor) -> Any:
         inputs = self.x, self.grad_y
-        return backend.kernels.normalize.launch(("lp_gradient", self.p), inputs, outputs, self.dim, self.eps)
+        return gpu.kernels.normalize.launch(("lp_gradient", self.p), inputs, outputs, self.dim, self.eps)
 
 
 def _gradients(p: int, dim: int, eps: float, needs_grad: Sequence[bool], x: Tensor, grad_y: Tensor) -> Gradients:

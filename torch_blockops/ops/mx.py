@@ -6,8 +6,8 @@ from torch import Tensor
 
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import Decoder, check_scales
-from torch_blockops.ops.pipeline import Encoder, KernelStage, Pipeline, Producer
 from torch_blockops.ops.registry import define
+from torch_blockops.ops.rowwise import Encoder, KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import mx as reference
 from torch_blockops.reference.scale_layouts import LAYOUTS, stored_shape
 
@@ -71,8 +71,8 @@ class _Decoded(Decoder):
         return ("decode_mx", self.scale_layout, self.packing), (self.lead, self.scales), ()
 
 
-def _dequantize(*args: Any, **kwargs: Any) -> Pipeline:
-    return Pipeline(_Decoded(*args, **kwargs))
+def _dequantize(*args: Any, **kwargs: Any) -> RowwiseCall:
+    return RowwiseCall(_Decoded(*args, **kwargs))
 
 
 for _encoder in (Mxfp4, Mxfp8):

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops import checks
-from torch_blockops.ops.pipeline import KernelStage, Pipeline, Producer
 from torch_blockops.ops.registry import Backward, Call, Gradients, Outputs, define
+from torch_blockops.ops.rowwise import KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import norm as reference
 
 
@@ -75,7 +75,7 @@ class AddRmsNorm(RmsNorm):
         return Backward(lambda needs_grad, grad_h: (grad_h, grad_h), ())
 
 
-class _AddRmsNormInPlace(Pipeline):
+class _AddRmsNormInPlace(RowwiseCall):
     producer: AddRmsNorm
 
     def __init__(self, op: str, *args: Any, **kwargs: Any) -> None:
@@ -127,7 +127,7 @@ class _RmsNormBackward(Call):
 
     def launch(self, outputs: tuple[Tensor, Tensor]) -> Any:
         grad_weight = None if self.learned is None else outputs[1]
-        return backend.kernels.norm_backward.launch(*self.arguments, outputs[0], grad_weight)
+        return gpu.kernels.rowwise.norm_backward.launch(*self.arguments, outputs[0], grad_weight)
 
 
 def norm_gradients(
@@ -161,10 +161,10 @@ def _add_norm_gradients(
 
 
 _ARGUMENTS = "Tensor? weight=None, float eps=1e-06, *, float weight_offset=0.0"
-define(f"rms_norm(Tensor x, {_ARGUMENTS}) -> Tensor", lambda *args, **kwargs: Pipeline(RmsNorm(*args, **kwargs)))
+define(f"rms_norm(Tensor x, {_ARGUMENTS}) -> Tensor", lambda *args, **kwargs: RowwiseCall(RmsNorm(*args, **kwargs)))
 define(
     f"fused_add_rms_norm(Tensor x, Tensor residual, {_ARGUMENTS}) -> (Tensor, Tensor)",
-    lambda *args, **kwargs: Pipeline(AddRmsNorm(*args, **kwargs)),
+    lambda *args, **kwargs: RowwiseCall(AddRmsNorm(*args, **kwargs)),
 )
 define(f"fused_add_rms_norm_inplace(Tensor x, Tensor(a!) residual, {_ARGUMENTS}) -> Tensor", _AddRmsNormInPlace)
 define(

@@ -3,11 +3,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import Decoder, check_scales
-from torch_blockops.ops.pipeline import Encoder, KernelStage, Pipeline, Producer
 from torch_blockops.ops.registry import Call, define
+from torch_blockops.ops.rowwise import Encoder, KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import nvfp4 as reference
 from torch_blockops.reference.scale_layouts import LAYOUTS, stored_shape
 
@@ -62,18 +62,21 @@ class _Decoded(Decoder):
         *,
         scale_layout: str = "row",
         dtype: torch.dtype | None = None,
+        inverse_global_scale: bool = False,
     ) -> None:
         super().__init__(op, data, (torch.uint8,), _BLOCK, dtype)
         _check_shared_arguments(op, self, global_scale, scale_layout)
         needed = stored_shape(self.shape, _BLOCK, scale_layout)
         check_scales(op, scales, torch.float8_e4m3fn, needed, data, scale_layout=scale_layout)
         self.scales, self.global_scale, self.scale_layout = scales, global_scale, scale_layout
+        self.inverse = inverse_global_scale
 
     def reference(self) -> tuple[Tensor, ...]:
-        return (reference.dequantize(self.lead, self.scales, self.global_scale, self.scale_layout, self.dtype),)
+        g = reference.multiplier(self.global_scale, self.inverse)
+        return (reference.dequantize(self.lead, self.scales, g, self.scale_layout, self.dtype),)
 
     def kernel(self, *side_outputs: Tensor) -> KernelStage:
-        return ("decode_nvfp4", self.scale_layout), (self.lead, self.scales, self.global_scale), ()
+        return ("decode_nvfp4", self.scale_layout, self.inverse), (self.lead, self.scales, self.global_scale), ()
 
 
 class _GlobalScale(Call):
@@ -88,13 +91,13 @@ class _GlobalScale(Call):
         return reference.global_scale(self.x)
 
     def launch(self, outputs: Tensor) -> Any:
-        return backend.kernels.global_scale.launch(self.x, outputs)
+        return gpu.kernels.quantize.global_scale.launch(self.x, outputs)
 
 
 define("nvfp4_global_scale(Tensor x) -> Tensor", _GlobalScale, differentiable=False)
 define(
     'dequantize_nvfp4(Tensor data, Tensor scales, Tensor global_scale, *, str scale_layout="row", '
-    "ScalarType? dtype=None) -> Tensor",
-    lambda *args, **kwargs: Pipeline(_Decoded(*args, **kwargs)),
+    "ScalarType? dtype=None, bool inverse_global_scale=False) -> Tensor",
+    lambda *args, **kwargs: RowwiseCall(_Decoded(*args, **kwargs)),
     differentiable=False,
 )

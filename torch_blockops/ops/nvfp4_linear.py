@@ -1,5 +1,6 @@
 """The product of floats and an NVFP4 weight: a kernel of ours for few rows, and cuBLAS after a decode for many."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.nvfp4 import check_global_scale
 from torch_blockops.ops.registry import Backward, Call, Gradients, define
@@ -16,10 +17,14 @@ from torch_blockops.reference import nvfp4 as reference
 from torch_blockops.reference.precision import gradient_dtype
 
 
-def _gradients(needs_grad: Sequence[bool], data: Tensor, scales: Tensor, g: Tensor, grad: Tensor) -> Gradients:
+def _gradients(
+    inverse: bool, needs_grad: Sequence[bool], data: Tensor, scales: Tensor, g: Tensor, grad: Tensor
+) -> Gradients:
     grad_x = grad_bias = None
     if needs_grad[0]:
-        grad_x = grad @ torch.ops.blockops.dequantize_nvfp4(data, scales, g, dtype=grad.dtype)
+        grad_x = grad @ torch.ops.blockops.dequantize_nvfp4(
+            data, scales, g, dtype=grad.dtype, inverse_global_scale=inverse
+        )
     if any(needs_grad[4:]):
         grad_bias = grad.unsqueeze(0).sum(tuple(range(grad.ndim)), dtype=gradient_dtype(grad))
     return grad_x, None, None, None, grad_bias
@@ -27,7 +32,15 @@ def _gradients(needs_grad: Sequence[bool], data: Tensor, scales: Tensor, g: Tens
 
 class _Nvfp4Linear(Call):
     def __init__(
-        self, op: str, x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None = None
+        self,
+        op: str,
+        x: Tensor,
+        data: Tensor,
+        scales: Tensor,
+        global_scale: Tensor,
+        bias: Tensor | None = None,
+        *,
+        inverse_global_scale: bool = False,
     ) -> None:
         checks.floating(op, "x", x)
         checks.whole_blocks(op, "x", x, reference.BLOCK)
@@ -46,35 +59,37 @@ class _Nvfp4Linear(Call):
             if not checks.has_one_of(bias, [(outputs,)]):
                 raise checks.bad_shape(op, "bias", bias, f"[{outputs}], the rows of data")
             checks.same_device(op, "bias", bias, "x", x)
-        self.x, self.weight, self.bias = x, (data, scales, global_scale), bias
+        self.x, self.weight, self.bias, self.inverse = x, (data, scales, global_scale), bias, inverse_global_scale
         self.device, self.dtype, self.shape = x.device, x.dtype, (*x.shape[:-1], outputs)
 
     def allocate(self) -> Tensor:
         return self.x.new_empty(self.shape)
 
     def reference(self) -> Tensor:
-        return reference.linear(self.x, *self.weight, self.bias)
+        data, scales, global_scale = self.weight
+        return reference.linear(self.x, data, scales, reference.multiplier(global_scale, self.inverse), self.bias)
 
     def launch(self, outputs: Tensor) -> Any:
-        return backend.kernels.nvfp4_linear.launch(self.x, *self.weight, self.bias, outputs)
+        return gpu.kernels.gemm.launch(self.x, *self.weight, self.bias, outputs, self.inverse)
 
     def run_on_cuda(self) -> tuple[Any, Any]:
         rows, width = math.prod(self.shape[:-1]), self.x.shape[-1]
         if width == 0 or self.dtype is torch.float64:
             return self.reference(), None
-        if not backend.runs_kernels(self.device.index) or backend.kernels.nvfp4_linear.takes(self.x):
+        if not gpu.runs_kernels(self.device.index) or gpu.kernels.gemm.takes(self.x):
             return super().run_on_cuda()
-        weight = torch.ops.blockops.dequantize_nvfp4(*self.weight, dtype=self.dtype)
+        weight = torch.ops.blockops.dequantize_nvfp4(*self.weight, dtype=self.dtype, inverse_global_scale=self.inverse)
         bias = None if self.bias is None else self.bias.to(self.dtype)
         with torch.autocast("cuda", enabled=False):
             # This gives the leading dimensions back without making a view.
             return F.linear(self.x.reshape(rows, width), weight, bias).resize_(self.shape), None
 
     def backward(self, outputs: Tensor) -> Backward:
-        return Backward(_gradients, self.weight)
+        return Backward(functools.partial(_gradients, self.inverse), self.weight)
 
 
 define(
-    "nvfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor global_scale, Tensor? bias=None) -> Tensor",
+    "nvfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor global_scale, Tensor? bias=None, *, "
+    "bool inverse_global_scale=False) -> Tensor",
     _Nvfp4Linear,
 )

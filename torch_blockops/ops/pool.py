@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.registry import Backward, Call, Outputs, define
 from torch_blockops.reference import pool as reference
@@ -22,7 +22,7 @@ class _Pool(Call):
         return self.x.new_empty(reference.pooled_shape(self.x.shape))
 
     def launch(self, outputs: Tensor) -> Any:
-        return backend.kernels.pool.launch(self.statistic, self.x, outputs)
+        return gpu.kernels.pool.launch(self.statistic, self.x, outputs)
 
 
 class _AveragePool(_Pool):

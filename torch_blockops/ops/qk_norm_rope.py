@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.norm import norm_gradients
 from torch_blockops.ops.registry import Backward, Gradients, Outputs, define
@@ -55,7 +55,7 @@ class _QkNormRope(TableRope):
 
     def _launch_fused(self, outputs: Sequence[Tensor], grads: Sequence[Tensor] = ()) -> Any:
         angles, scalars = (self.cos, self.sin, self.positions), (self.eps, self.weight_offset)
-        return backend.kernels.qk_norm_rope.launch(
+        return gpu.kernels.qk_norm_rope.launch(
             self.heads, self.weights, grads, outputs, angles, self.interleaved, scalars
         )
 

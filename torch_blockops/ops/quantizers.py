@@ -11,11 +11,11 @@ from torch_blockops.ops.fp8 import Fp8
 from torch_blockops.ops.mx import Mxfp4, Mxfp8
 from torch_blockops.ops.norm import AddRmsNorm, RmsNorm
 from torch_blockops.ops.nvfp4 import Nvfp4
-from torch_blockops.ops.pipeline import Encoder, Pipeline, Producer, Unchanged
 from torch_blockops.ops.registry import Backward, Call, define
+from torch_blockops.ops.rowwise import Encoder, Producer, RowwiseCall, Unchanged
 
 
-class _Quantizer(Pipeline):
+class _Quantizer(RowwiseCall):
     def backward(self, outputs: Tensor | tuple[Tensor, ...]) -> Backward:
         formula = self.producer.side_backward().formula
         return Backward(lambda needs_grad, data, scales, *grads: formula(needs_grad, *grads), (), list(outputs[:2]))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops.replay import MISS, Replayer
 
 _LIBRARY = torch.library.Library("blockops", "DEF")
@@ -51,7 +51,7 @@ class Call:
 
     def run_on_cuda(self) -> tuple[Outputs, Any]:
         """Return the outputs, and the launch if that was all it took."""
-        if self.dtype is torch.float64 or not backend.runs_kernels(self.device.index):
+        if self.dtype is torch.float64 or not gpu.runs_kernels(self.device.index):
             return self.reference(), None
         outputs = self.allocate()
         return outputs, self.launch(outputs)

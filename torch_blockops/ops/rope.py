@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops import backend
+from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.registry import Backward, Call, Gradients, Outputs, define
 from torch_blockops.reference import rope as reference
@@ -69,7 +69,7 @@ class _Rope(Call):
 
     def launch(self, outputs: Any) -> Any:
         self._refuse_overlap()
-        return backend.kernels.rope.launch(
+        return gpu.kernels.rope.launch(
             (self.q, self.k), outputs, self.positions, self.interleaved, self.turns_back, self._kernel_angles()
         )
 

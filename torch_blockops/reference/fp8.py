@@ -14,7 +14,7 @@ BLOCK = 128
 _LARGEST_FACTOR = float.fromhex("0x1.FEp127")
 
 
-class Scheme(NamedTuple):
+class Options(NamedTuple):
     block: str
     scale_layout: str
     scale_format: str
@@ -49,38 +49,38 @@ def _repeat_rows(by_block: Tensor, rows: int) -> Tensor:
     return by_block.repeat_interleave(BLOCK, -2)[..., :rows, :]
 
 
-def quantize(x: Tensor, scheme: Scheme, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, options: Options, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     values = blocks.split(x, BLOCK)
     largest = values.abs().amax(-1)
-    if scheme.block == "128x128":
+    if options.block == "128x128":
         largest = _repeat_rows(blocks.split(largest.mT, BLOCK).amax(-1).mT, x.shape[-2])
     broken, largest = ~largest.isfinite(), largest.clamp(min=eps)
     factors = torch.full_like(largest, torch.finfo(dtype).max) / largest
     factors = torch.where(largest == 0, 1.0, torch.where(factors.isinf(), _LARGEST_FACTOR, factors))
-    if scheme.scale_format != "fp32":
+    if options.scale_format != "fp32":
         factors = (factors.view(torch.int32) & 0x7F800000).view(torch.float32)
     scaled = (values * factors.unsqueeze(-1)).masked_fill(broken.unsqueeze(-1), 0)
     scales = (torch.ones_like(factors) / factors).masked_fill(broken, torch.nan)
-    if scheme.scale_format == "ue8m0":
+    if options.scale_format == "ue8m0":
         exponents = blocks.split(scales.view(torch.int32) >> 23, 4).to(torch.uint8)
         scales = exponents.view(torch.int32).squeeze(-1)
-    elif scheme.block == "128x128":
+    elif options.block == "128x128":
         scales = scales[..., ::BLOCK, :]
-    stored = scheme.new_scales(x, x.shape, zeroed=True)
+    stored = options.new_scales(x, x.shape, zeroed=True)
     return blocks.to_fp8(blocks.join(scaled, x.shape[-1]), dtype), stored.copy_(scales.reshape(stored.shape))
 
 
-def dequantize(data: Tensor, scales: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+def dequantize(data: Tensor, scales: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
     values = blocks.split(data, BLOCK)
-    if scheme.scale_format == "ue8m0":
+    if options.scale_format == "ue8m0":
         exponents = torch.stack([scales >> shift & 0xFF for shift in (0, 8, 16, 24)], -1).flatten(-2)
         scales = exponents[..., : values.shape[-2]].to(torch.uint8).view(torch.float8_e8m0fnu).float()
-    elif scheme.block == "128x128":
+    elif options.block == "128x128":
         scales = _repeat_rows(scales, data.shape[-2])
     return blocks.join(values * scales.reshape(*values.shape[:-1], 1), data.shape[-1]).to(dtype)
 
 
 def linear(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, dtype: torch.dtype) -> Tensor:
-    rows = dequantize(x, x_scales, Scheme("1x128", "row", "fp32"), torch.float64)
-    columns = dequantize(weight, weight_scales, Scheme("128x128", "row", "fp32"), torch.float64)
+    rows = dequantize(x, x_scales, Options("1x128", "row", "fp32"), torch.float64)
+    columns = dequantize(weight, weight_scales, Options("128x128", "row", "fp32"), torch.float64)
     return torch.nn.functional.linear(rows, columns).to(dtype)

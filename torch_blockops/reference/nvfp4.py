@@ -20,6 +20,10 @@ def global_scale(x: Tensor) -> Tensor:
     return torch.where(largest == 0, 1.0, scale.clamp(min=_SMALLEST_GLOBAL_SCALE))
 
 
+def multiplier(global_scale: Tensor, is_inverse: bool) -> Tensor:
+    return torch.ones_like(global_scale) / global_scale if is_inverse else global_scale
+
+
 def _codes(values: Tensor, scale_bytes: Tensor, inverse_g: Tensor) -> Tensor:
     return e2m1.encode(values * (inverse_g / scale_bytes.view(torch.float8_e4m3fn).float()))
 

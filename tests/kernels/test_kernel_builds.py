@@ -1,0 +1,112 @@
+"""Every kernel compiles, GPU or not."""
+
+from dataclasses import replace
+
+import pytest
+from paths import POOL_PATHS, PRODUCT_PATHS, QK_NORM_ROPE_PATHS
+from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, SAMPLES, TRANSPOSING, make_inputs, shape_for
+from tensors import BF16, FP16
+
+pytest.importorskip("cutlass")
+
+from compile_only import kernels_of
+
+from cute_kernels.gemm import tuning
+from cute_kernels.runtime import cache, device
+
+ELF_MAGIC = b"\x7fELF"
+# The other backward ops run their forward op's kernel. These have their own, and then one that adds up partial sums.
+WEIGHT_GRADIENTS = ["_rms_norm_backward", "_qk_norm_rope_backward"]
+SAME_KERNEL = ["global_avg_pool", "global_lp_pool"]  # as global_max_pool
+
+
+@pytest.fixture(scope="module", autouse=True)
+def empty_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BLOCKOPS_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setattr(cache, "_LOADED", {})
+        yield
+
+
+def assert_builds(kernels):
+    assert kernels
+    for kernel in kernels:
+        assert callable(cache.load(kernel))
+        # The host's object file, and the GPU's inside it.
+        assert cache.entry_path(kernel).read_bytes().count(ELF_MAGIC) >= 2
+
+
+@pytest.mark.parametrize("name", KERNEL_OPS + BACKWARD_OPS)
+def test_every_sample_builds_for_hopper(name):
+    assert_builds({kernel for sample in SAMPLES[name] for kernel in kernels_of(name, *sample.make("cpu"))})
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "fused_add_rms_norm_inplace", "fused_add_rms_norm_nvfp4", "rms_norm_fp8"])
+def test_a_row_too_wide_for_registers_builds(name):
+    assert_builds(kernels_of(name, *make_inputs(name, "cpu", (2, 131072))))
+
+
+@pytest.mark.parametrize("name", ["dequantize_nvfp4", "dequantize_fp8", "swiglu_mxfp8", "quantize_fp8_dual"])
+def test_a_row_with_64_bit_columns_builds(name):
+    args, kwargs = make_inputs(name, "cpu", (1, 128))
+    wide = [t.new_empty(1, t.shape[1] * (2**20 + 1)) if t.ndim == 2 else t for t in args]
+    assert_builds(kernels_of(name, wide, kwargs))
+
+
+@pytest.mark.parametrize("name, path", [("_qk_norm_rope_backward", "many-96"), ("qk_norm_rope", "many-768")])
+def test_several_heads_a_thread_fit_in_shared_memory(name, path):
+    shape, dtype, options = QK_NORM_ROPE_PATHS[path]
+    assert_builds(kernels_of(name, *make_inputs(name, "cpu", shape, dtype, **options)))
+
+
+@pytest.mark.parametrize("path", POOL_PATHS)
+def test_a_pool_takes_a_few_launches(path):
+    shape, dtype, options = POOL_PATHS[path]
+    assert 1 <= len(kernels_of("global_max_pool", *make_inputs("global_max_pool", "cpu", shape, dtype, **options))) <= 3
+
+
+@pytest.mark.parametrize("capability", [80, 89, 100, 120])
+@pytest.mark.parametrize("name", [name for name in KERNEL_OPS if name in CORE_OPS and name not in SAME_KERNEL])
+def test_builds_for_other_architectures(name, capability):
+    assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), capability))
+
+
+def product_kernels(path, capability=90, dtype=BF16):
+    shape, _, options = PRODUCT_PATHS[path]
+    return kernels_of("nvfp4_linear", *make_inputs("nvfp4_linear", "cpu", shape, dtype, **options), capability)
+
+
+def test_every_tile_of_the_product_has_a_path_and_fits_and_builds():
+    kernels = [product_kernels(path) for path in PRODUCT_PATHS]
+    tiles = {replace(product.tile, prefetch=0) for *_, product in kernels}
+    for by_engine, table, kibibytes in ((True, tuning._BY_ENGINE, 227), (False, tuning._BY_THREADS, 99)):
+        listed = {replace(tile, rows=rows, by_engine=by_engine) for rows, each in table.items() for tile in each}
+        assert listed <= tiles
+        assert max(tile.shared_bytes for tile in listed) <= 1024 * kibibytes
+    assert_builds({kernel for each in kernels for kernel in each})
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
+def test_the_product_builds_for_every_architecture(capability, dtype):
+    assert_builds(product_kernels("61x1280x101", capability, dtype))
+
+
+@pytest.mark.parametrize("name", WEIGHT_GRADIENTS)
+def test_backward_ops_build_for_ampere(name):
+    assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), 80))
+
+
+@pytest.mark.parametrize("name", KERNEL_OPS + WEIGHT_GRADIENTS)
+def test_the_number_of_rows_picks_among_a_few_kernels(name):
+    counts = [*range(1, 301), 2048, 16411]
+    calls = (make_inputs(name, "cpu", shape_for(name, rows)) for rows in counts)
+    # Rows become the width of a transposed output, whose stores follow their count modulo 4 and 16.
+    most = 4 if name in TRANSPOSING + WEIGHT_GRADIENTS else 2
+    assert 1 <= len({kernel for call in calls for kernel in kernels_of(name, *call)}) <= most
+
+
+@pytest.mark.parametrize("major, minor, name", [(7, 5, None), (8, 6, "sm_86"), (9, 0, "sm_90a"), (99, 0, None)])
+def test_which_gpus_are_supported(major, minor, name):
+    architecture = device.architecture_of(major, minor)
+    assert (architecture and architecture.name) == name
