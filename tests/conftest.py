@@ -6,13 +6,20 @@ import torch
 pytest.register_assert_rewrite("verify")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every test, and not only the quick tier")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "xdist_group(name): runs on one worker under --dist loadgroup")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
     if torch.cuda.is_available():
         return
     for item in items:

@@ -9,6 +9,7 @@ from torch_blockops import ops as _ops  # noqa: F401  (registers the operators)
 from torch_blockops.checkpoints.load import load
 from torch_blockops.explanation import explain
 from torch_blockops.functional.activation import geglu, swiglu
+from torch_blockops.functional.attention import decode_attention
 from torch_blockops.functional.block_scaled import dequantize_block_scaled, quantize_block_scaled
 from torch_blockops.functional.fp8 import (
     dequantize_fp8,
@@ -20,6 +21,7 @@ from torch_blockops.functional.fp8 import (
     rms_norm_fp8,
     swiglu_fp8,
 )
+from torch_blockops.functional.fused_linear import fused_linear
 from torch_blockops.functional.lp import l2_normalize_faithful, lp_normalize
 from torch_blockops.functional.mx import (
     dequantize_mxfp4,
@@ -52,6 +54,7 @@ from torch_blockops.functional.rope import (
     apply_rope_table_inplace,
     qk_norm_rope,
 )
+from torch_blockops.functional.sampling import sample_tokens
 from torch_blockops.models.patch import patch
 from torch_blockops.models.quantize import quantize
 
@@ -62,6 +65,7 @@ __all__ = [
     "apply_rope_inplace",
     "apply_rope_table",
     "apply_rope_table_inplace",
+    "decode_attention",
     "dequantize_block_scaled",
     "dequantize_fp8",
     "dequantize_mxfp4",
@@ -75,6 +79,7 @@ __all__ = [
     "fused_add_rms_norm_mxfp4",
     "fused_add_rms_norm_mxfp8",
     "fused_add_rms_norm_nvfp4",
+    "fused_linear",
     "geglu",
     "global_avg_pool",
     "global_lp_pool",
@@ -100,6 +105,7 @@ __all__ = [
     "rms_norm_mxfp4",
     "rms_norm_mxfp8",
     "rms_norm_nvfp4",
+    "sample_tokens",
     "swiglu",
     "swiglu_fp8",
     "swiglu_mxfp4",

@@ -2,10 +2,12 @@
 
 from torch_blockops.ops import (  # noqa: F401
     activation,
+    attention,
     block_scaled,
     cross_entropy,
     fp8,
     fp8_linear,
+    fused_linear,
     lp,
     mx,
     norm,
@@ -15,4 +17,5 @@ from torch_blockops.ops import (  # noqa: F401
     qk_norm_rope,
     quantizers,
     rope,
+    sampling,
 )

@@ -30,6 +30,30 @@ def _gradients(
     return grad_x, None, None, None, grad_bias
 
 
+def check_nvfp4_weight(
+    op: str, names: tuple[str, str], data: Tensor, scales: Tensor, global_scale: Tensor, x: Tensor
+) -> None:
+    data_name, scales_name = names
+    checks.whole_blocks(op, "x", x, reference.BLOCK)
+    checks.dtype(op, data_name, data.dtype, (torch.uint8,))
+    if data.ndim != 2 or 2 * data.shape[1] != x.shape[-1]:
+        raise checks.bad_shape(op, data_name, data, f"[N, {x.shape[-1] // 2}], half the last dimension of x")
+    outputs, blocks = data.shape[0], x.shape[-1] // reference.BLOCK
+    checks.dtype(op, scales_name, scales.dtype, (torch.float8_e4m3fn,))
+    if not checks.has_one_of(scales, [(outputs, blocks)]):
+        raise checks.bad_shape(op, scales_name, scales, f"[{outputs}, {blocks}], in the 'row' layout")
+    checks.same_device(op, data_name, data, "x", x)
+    checks.same_device(op, scales_name, scales, "x", x)
+    check_global_scale(op, global_scale, "x", x)
+
+
+def check_bias(op: str, name: str, bias: Tensor, weight_name: str, weight: Tensor, x: Tensor) -> None:
+    checks.floating(op, name, bias)
+    if not checks.has_one_of(bias, [(weight.shape[0],)]):
+        raise checks.bad_shape(op, name, bias, f"[{weight.shape[0]}], the rows of {weight_name}")
+    checks.same_device(op, name, bias, "x", x)
+
+
 class _Nvfp4Linear(Call):
     def __init__(
         self,
@@ -43,24 +67,11 @@ class _Nvfp4Linear(Call):
         inverse_global_scale: bool = False,
     ) -> None:
         checks.floating(op, "x", x)
-        checks.whole_blocks(op, "x", x, reference.BLOCK)
-        checks.dtype(op, "data", data.dtype, (torch.uint8,))
-        if data.ndim != 2 or 2 * data.shape[1] != x.shape[-1]:
-            raise checks.bad_shape(op, "data", data, f"[N, {x.shape[-1] // 2}], half the last dimension of x")
-        outputs, blocks = data.shape[0], x.shape[-1] // reference.BLOCK
-        checks.dtype(op, "scales", scales.dtype, (torch.float8_e4m3fn,))
-        if not checks.has_one_of(scales, [(outputs, blocks)]):
-            raise checks.bad_shape(op, "scales", scales, f"[{outputs}, {blocks}], in the 'row' layout")
-        checks.same_device(op, "data", data, "x", x)
-        checks.same_device(op, "scales", scales, "x", x)
-        check_global_scale(op, global_scale, "x", x)
+        check_nvfp4_weight(op, ("data", "scales"), data, scales, global_scale, x)
         if bias is not None:
-            checks.floating(op, "bias", bias)
-            if not checks.has_one_of(bias, [(outputs,)]):
-                raise checks.bad_shape(op, "bias", bias, f"[{outputs}], the rows of data")
-            checks.same_device(op, "bias", bias, "x", x)
+            check_bias(op, "bias", bias, "data", data, x)
         self.x, self.weight, self.bias, self.inverse = x, (data, scales, global_scale), bias, inverse_global_scale
-        self.device, self.dtype, self.shape = x.device, x.dtype, (*x.shape[:-1], outputs)
+        self.device, self.dtype, self.shape = x.device, x.dtype, (*x.shape[:-1], data.shape[0])
 
     def allocate(self) -> Tensor:
         return self.x.new_empty(self.shape)
@@ -70,13 +81,13 @@ class _Nvfp4Linear(Call):
         return reference.linear(self.x, data, scales, reference.multiplier(global_scale, self.inverse), self.bias)
 
     def launch(self, outputs: Tensor) -> Any:
-        return gpu.kernels.gemm.launch(self.x, *self.weight, self.bias, outputs, self.inverse)
+        return gpu.kernels.gemm.launch(self.x, [(*self.weight, self.bias)], outputs, self.inverse)
 
     def run_on_cuda(self) -> tuple[Any, Any]:
         rows, width = math.prod(self.shape[:-1]), self.x.shape[-1]
         if width == 0 or self.dtype is torch.float64:
             return self.reference(), None
-        if not gpu.runs_kernels(self.device.index) or gpu.kernels.gemm.takes(self.x):
+        if not gpu.runs_kernels(self.device.index) or gpu.kernels.gemm.takes(self.x, [(*self.weight, self.bias)]):
             return super().run_on_cuda()
         weight = torch.ops.blockops.dequantize_nvfp4(*self.weight, dtype=self.dtype, inverse_global_scale=self.inverse)
         bias = None if self.bias is None else self.bias.to(self.dtype)
