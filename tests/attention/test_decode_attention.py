@@ -1,0 +1,459 @@
+"""`decode_attention` against fp64, one sequence at a time. Every slot that no query may see holds NaN."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+
+import oracles
+import pytest
+import torch
+from pairwise import as_params, pairwise
+from tensors import BF16, FP16, FP32, filler, misaligned, sliced, transposed
+from verify import assert_same_bits, bits
+
+from torch_blockops import decode_attention
+
+EDGES = [0, 1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257]
+SLOTS = 320
+FP32_ERROR = 1e-6
+
+
+def guarded(cache):
+    return filler((cache.numel() + 2048,), cache)[1024:-1024].view(cache.shape).copy_(cache)
+
+
+def token_major(cache):
+    return guarded(cache.transpose(1, 2)).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What stays the same from step to step of a model."""
+
+    head_dim: int = 128
+    group: int = 4
+    tokens: int = 1
+    dtype: torch.dtype = BF16
+    kv_heads: int = 2
+    rotation: str | None = "halves"
+    norm: str | None = None
+    softcap: float | None = None
+    sinks: bool = False
+    padded: bool = False
+    joined: bool = True
+    wide: bool = False  # int64 lengths, and fp32 tables, norm weights and sinks
+    scale: float | None = None
+    window: int | None = None
+    slots: int = SLOTS
+    layout: object = guarded
+
+
+LLAMA = Layer()
+# Between them, these two turn every option on. Tests share them so that they share kernels.
+BUSY = Layer(64, 3, 5, FP16, rotation="some_neighbours", norm="norm", sinks=True, padded=True, wide=True)
+RING = Layer(96, 7, 2, rotation=None, softcap=5.0, padded=True, window=100, slots=128)
+
+
+def first_key(layer, start, query):
+    return max(start, 0 if layer.window is None else query - layer.window + 1)
+
+
+def paired(x, cos, sin, interleaved):
+    """Each value's partner in the rotation, and the factors of the value and of its partner."""
+    first, second = (index.to(x.device) for index in oracles.pair_indices(cos.shape[-1], interleaved))
+    partners, own, other = torch.arange(x.shape[-1], device=x.device), torch.ones_like(x), torch.zeros_like(x)
+    partners[first], partners[second] = second, first
+    cos, sin = cos.double()[:, None], sin.double()[:, None]
+    own[..., first], own[..., second], other[..., first], other[..., second] = cos, cos, -sin, sin
+    return partners, own, other
+
+
+def round_with_doubt(exact, error, dtype):
+    """The rounded values, and how far from them an evaluation with that error may round. Mostly that is 0."""
+    return exact.to(dtype).double(), (exact + error).to(dtype).double() - (exact - error).to(dtype).double()
+
+
+class Step:
+    """The arguments of one call.
+
+    With `tally`, all scores are equal and token t's value is 1 at place `t % D`, so the result counts the keys seen.
+    Otherwise the scores have a deviation of about 3, and a few keys hold most of the weight.
+    """
+
+    def __init__(self, layer, lengths, device, starts=None, tally=False):
+        self.layer, self.lengths, self.device = layer, lengths, device
+        self.starts = starts or [self._draw_start(at, length) for at, length in enumerate(lengths)]
+        self.q, self.k, self.v = self._new_tokens(tally)
+        self.caches = self._caches(tally)
+        self.options = self._options()
+
+    def _randn(self, *shape, dtype=None):
+        return torch.randn(shape, device=self.device).to(dtype or self.layer.dtype)
+
+    def _draw_start(self, at, length):
+        """In turn: no padding, some, all of the past, and the first new token too."""
+        choices = [0, random.Random(length).randint(0, length), length // 2, length, length + 1]
+        return choices[(at + 1) % len(choices)] if self.layer.padded else 0
+
+    def _marks(self, first, end):
+        places = torch.arange(self.layer.head_dim, device=self.device)
+        return (torch.arange(first, end, device=self.device)[:, None] % len(places) == places).to(self.layer.dtype)
+
+    def _new_tokens(self, tally):
+        layer = self.layer
+        heads = [layer.kv_heads * layer.group, layer.kv_heads, layer.kv_heads]
+        q, k, v = (
+            self._randn(len(self.lengths), layer.tokens, sum(heads), layer.head_dim).transpose(1, 2).split(heads, 1)
+        )
+        q.mul_(0 if tally else 3)
+        if tally:
+            v.copy_(torch.stack([self._marks(length, length + layer.tokens) for length in self.lengths])[:, None])
+        return (q, k, v) if layer.joined else (q.contiguous(), k.contiguous(), v.contiguous())
+
+    def _slots(self, first, end):
+        return torch.arange(min(first, end), end, device=self.device) % self.layer.slots
+
+    def _caches(self, tally):
+        layer = self.layer
+        keys, values = filler((2, len(self.lengths), layer.kv_heads, layer.slots, layer.head_dim), self.q)
+        for at, (start, length) in enumerate(zip(self.starts, self.lengths, strict=True)):
+            first = min(first_key(layer, start, length), length)
+            slots, shape = self._slots(first, length), (layer.kv_heads, length - first, layer.head_dim)
+            keys[at][:, slots] = self._randn(*shape)
+            values[at][:, slots] = self._marks(first, length) if tally else self._randn(*shape)
+        return layer.layout(keys), layer.layout(values)
+
+    def _options(self):
+        layer = self.layer
+        floats, counts = (FP32, torch.int64) if layer.wide else (layer.dtype, torch.int32)
+        options = {"scale": layer.scale, "window": layer.window, "softcap": layer.softcap}
+        options["lengths"] = torch.tensor(self.lengths, dtype=counts, device=self.device)
+        if layer.padded:
+            options["starts"] = torch.tensor(self.starts, dtype=counts, device=self.device)
+        if layer.rotation:
+            pairs = layer.head_dim // (8 if layer.rotation.startswith("some") else 2)
+            angles = 3 * self._randn(len(self.lengths), layer.tokens, 2 * pairs, dtype=FP32)
+            # The first half of a table, as a Hugging Face model has it.
+            options["cos"], options["sin"] = (table.to(floats)[..., :pairs] for table in (angles.cos(), angles.sin()))
+            options["interleaved"] = layer.rotation.endswith("neighbours")
+        if layer.norm:
+            offset = float(layer.norm == "offset_norm")
+            for name, size in (("q_weight", 3), ("k_weight", 1)):
+                options[name] = size * (1 + self._randn(layer.head_dim, dtype=floats) / 4) - offset
+            options |= {"eps": 0.25, "weight_offset": offset}  # an eps this large shows if it is left out
+        if layer.sinks:
+            options["sinks"] = 3 + 3 * self._randn(self.q.shape[1], dtype=floats)
+        return options
+
+    def run(self, **changes):
+        return decode_attention(self.q, self.k, self.v, *self.caches, **self.options | changes)
+
+    def positioned(self, heads, weight_name):
+        """q or k as `qk_norm_rope` gives it, and the doubt that fp32 arithmetic leaves about its rounding."""
+        options, dtype = self.options, self.layer.dtype
+        x, doubt = heads.double(), torch.zeros_like(heads, dtype=torch.float64)
+        if self.layer.norm:
+            x = oracles.rms_norm(x, options[weight_name], options["eps"], weight_offset=options["weight_offset"])
+            x, doubt = round_with_doubt(x, FP32_ERROR * x.abs(), dtype)
+        if self.layer.rotation:
+            partners, own, other = paired(x, options["cos"], options["sin"], options["interleaved"])
+            error = doubt + FP32_ERROR * x.abs()
+            error = error * own.abs() + error[..., partners] * other.abs()
+            x, doubt = round_with_doubt(x * own + x[..., partners] * other, error, dtype)
+        return x, doubt
+
+    def expected(self):
+        """The result in fp64 over the caches as a call left them, and the error allowed in each place."""
+        q, doubt = self.positioned(self.q, "q_weight")
+        sequences = [self._attend(at, q[at], doubt[at]) for at in range(len(q))]
+        return [torch.stack(parts).transpose(1, 2) for parts in zip(*sequences, strict=True)]
+
+    def _attend(self, at, q, q_doubt):
+        layer, info = self.layer, torch.finfo(self.layer.dtype)
+        queries = range(self.lengths[at], self.lengths[at] + layer.tokens)
+        firsts = [first_key(layer, self.starts[at], query) for query in queries]
+        first = min(firsts[0], queries[0])
+        tokens = torch.arange(first, queries.stop, device=self.device)
+        keys, values = (cache[at][:, tokens % layer.slots, :].double()[:, None] for cache in self.caches)
+        seen = torch.stack([(tokens >= low) & (tokens <= high) for low, high in zip(firsts, queries, strict=True)])
+        q, q_doubt = (t.unflatten(0, (layer.kv_heads, layer.group)) for t in (q, q_doubt))
+
+        scale = layer.scale or 1 / math.sqrt(layer.head_dim)
+        scores = q @ keys.mT * scale
+        if layer.softcap:
+            scores = layer.softcap * (scores / layer.softcap).tanh()
+        weights = scores.exp() * seen  # fp64 has the range for these scores
+        total = weights.sum(-1, keepdim=True)
+        if layer.sinks:
+            total = total + self.options["sinks"].double().exp().view(layer.kv_heads, layer.group, 1, 1)
+        weights = weights / total.clamp(min=1e-300)
+
+        # Rounding the weights, their total and the result costs half an ulp each, of the weighted mean of |v|.
+        score_doubt = q_doubt @ keys.abs().mT * scale
+        relative = 2 * info.eps + score_doubt + (weights * score_doubt).sum(-1, keepdim=True)
+        # In fp16, weights far below the largest are subnormal, and so may the result be.
+        smallest = info.tiny * info.eps
+        allowed = (weights * relative + smallest / 2 * weights.amax(-1, keepdim=True) * seen) @ values.abs()
+        return (weights @ values).flatten(0, 1), (allowed + smallest * (allowed > 0)).flatten(0, 1)
+
+    def verify(self, run=None):
+        """Checks the result, the tokens appended, and that no other byte changed."""
+        inputs = [t for t in (self.q, self.k, self.v, *self.options.values()) if isinstance(t, torch.Tensor)]
+        inputs_before = [t.clone() for t in inputs]
+        memories = [memory_of(cache).clone() for cache in self.caches]
+        result = (run or self.run)()
+        assert result.dtype == self.layer.dtype and result.is_contiguous()
+        assert_same_bits(inputs, inputs_before)
+
+        slots = torch.stack([self._slots(length, length + self.layer.tokens) for length in self.lengths])
+        where = torch.arange(len(slots), device=self.device)[:, None], slice(None), slots
+        keys, values = (cache[where].transpose(1, 2) for cache in self.caches)
+        assert_same_bits(values, self.v)
+        if self.layer.norm or self.layer.rotation:
+            exact, doubt = self.positioned(self.k, "k_weight")
+            assert_within(keys, exact, doubt + torch.finfo(keys.dtype).eps * exact.abs())
+        else:
+            assert_same_bits(keys, self.k)
+        for cache, memory in zip(self.caches, memories, strict=True):
+            memory.as_strided(cache.shape, cache.stride(), cache.storage_offset())[where] = bits(cache)[where]
+            assert torch.equal(memory_of(cache), memory), "something besides the new tokens was written"
+
+        assert_within(result, *self.expected())
+        return result
+
+
+def memory_of(tensor):
+    """All of its storage, gaps and margins included."""
+    return bits(tensor).as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+
+
+def assert_within(actual, exact, allowed):
+    assert actual.shape == exact.shape
+    wrong = ~((actual.double() - exact).abs() <= allowed)
+    if wrong.any():
+        at, sequences = tuple(wrong.nonzero()[0].tolist()), wrong.nonzero()[:, 0].unique().tolist()
+        raise AssertionError(
+            f"off in {int(wrong.sum())} of {wrong.numel()} places, in sequences {sequences}; "
+            f"at {at} got {actual[at].item()}, expected {exact[at].item()} within {allowed[at].item()}"
+        )
+
+
+def with_window(kind, layer):
+    """The layer with that kind of window, and lengths that reach its edges."""
+    last = SLOTS - layer.tokens
+    window, slots = {
+        None: (None, SLOTS),
+        "smallest_ring": (40, 40 + layer.tokens - 1),
+        "roomy_ring": (100, 128),
+        "unwrapped": (33, SLOTS),
+        "one_slot_short_of_a_ring": (last + 2, SLOTS),
+    }[kind]
+    beyond = [39, 40, 1000, 2**30 - layer.tokens] if slots < SLOTS else [last - 1, last]
+    return replace(layer, window=window, slots=slots), EDGES + beyond
+
+
+OPTIONS = pairwise(
+    head_dim=[32, 64, 96, 128, 256],
+    group=[1, 3, 4, 7, 8, 16, 32],
+    tokens=[1, 2, 5, 16],
+    window=[None, "smallest_ring", "roomy_ring", "unwrapped", "one_slot_short_of_a_ring"],
+    rotation=[None, "halves", "neighbours", "some_halves", "some_neighbours"],
+    layout=[guarded, token_major, misaligned, sliced],
+    norm=[None, "norm", "offset_norm"],
+    kv_heads=[1, 2, 3],
+    dtype=[BF16, FP16],
+    softcap=[None, 5.0],
+    scale=[None, 0.07],
+    sinks=[False, True],
+    padded=[False, True],
+    joined=[False, True],
+    wide=[False, True],
+)
+
+
+@pytest.mark.parametrize("options", as_params(OPTIONS, quick_every=3))
+def test_every_pair_of_options(options, device):
+    layer, lengths = with_window(options["window"], Layer(**options))
+    for tally in (False, True):
+        Step(layer, lengths, device, tally=tally).verify()
+        Step(layer, lengths[-1:], device, tally=tally).verify()
+
+
+@pytest.mark.parametrize("layer", [replace(BUSY, head_dim=80), replace(BUSY, dtype=FP32), replace(RING, dtype=FP32)])
+def test_heads_and_dtypes_that_have_no_kernel(layer, device):
+    Step(layer, EDGES, device).verify()
+
+
+@pytest.mark.parametrize("layer", [LLAMA, BUSY, RING])
+def test_batches_of_1_to_200(layer, device):
+    draw = random.Random(0)
+    for batch in (1, 2, 3, 8, 33, 67, 200) if device == "cuda" else (1, 3, 67):
+        Step(layer, [draw.randint(0, SLOTS - layer.tokens) for _ in range(batch)], device).verify()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [LLAMA, BUSY, replace(RING, window=9000)])
+@pytest.mark.parametrize("lengths", [[1023], [4097], [8192], [39_990], [0, 30_001, 5, 12_345, 1024]], ids=str)
+def test_tens_of_thousands_of_keys(lengths, layer):
+    layer = replace(layer, slots=10_000 if layer.window else 40_000)
+    for tally in (False, True):
+        Step(layer, lengths, "cuda", tally=tally).verify()
+
+
+@pytest.mark.parametrize(
+    "layer, keys, tally",
+    [(RING, 10, False), (BUSY, 10, False), (replace(RING, window=4000), 4000, True), (BUSY, 20_000, True)],
+)
+def test_the_tolerance_catches_one_missing_or_extra_key(layer, keys, tally, device):
+    layer = replace(layer, slots=keys + 28)
+    step = Step(layer, [keys - 1], device, starts=[0], tally=tally)
+    with_first_key, with_first_key_expected = step.verify(), step.expected()
+    step.starts, step.options["starts"] = [1], step.options["starts"] + 1
+    without_it, without_it_expected = step.verify(), step.expected()
+    for result, expected in ((without_it, with_first_key_expected), (with_first_key, without_it_expected)):
+        with pytest.raises(AssertionError, match="off in"):
+            assert_within(result, *expected)
+
+
+def test_scores_beyond_the_range_of_exp(device):
+    step = Step(LLAMA, [300, 70, 0], device)
+    # With no softmax shift, fp32 overflows for one sign and gives 0 / 0 for the other.
+    for sign in (1, -1):
+        step.options["cos"].fill_(1), step.options["sin"].zero_()
+        step.q[..., 0], step.k[..., 0], step.caches[0][..., 0] = 64 * sign, 24, 24
+        step.verify()
+
+
+def test_a_window_of_one_returns_the_new_values(device):
+    step = Step(replace(RING, window=1, slots=2), [0, 1, 2, 77], device, starts=[0] * 4)
+    assert_same_bits(step.verify(), step.v.repeat_interleave(RING.group, 1).transpose(1, 2))
+
+
+@pytest.mark.parametrize("layer", [BUSY, RING])
+@pytest.mark.usefixtures("dirty_allocations")
+def test_a_query_that_sees_no_key_gets_zeros(layer, device):
+    step = Step(layer, [0, 40, 40], device, starts=[1, 41, 2**30])
+    result = step.run()
+    assert not result[:, 0].any() and not result[2].any()
+    assert result[:2, 1:].any(-1).all() and result.isfinite().all()
+
+
+def test_one_length_start_and_table_serve_the_whole_batch(device):
+    step = Step(BUSY, [70] * 3, device, starts=[9] * 3)
+    shared = {name: step.options[name][:1] for name in ("lengths", "starts", "cos", "sin")}
+    step.options |= shared
+    step.verify()
+
+
+@pytest.mark.parametrize("layout", [misaligned, sliced, transposed])
+def test_the_layout_of_the_new_tokens_changes_no_bit(layout, device):
+    step = Step(BUSY, [0, 17, 300], device)
+    expected = step.run()
+    step.q, step.k, step.v = map(layout, (step.q, step.k, step.v))
+    step.options |= {name: layout(t) for name, t in step.options.items() if isinstance(t, torch.Tensor)}
+    assert_same_bits(step.verify(), expected)
+
+
+def test_caches_whose_last_dimension_is_not_dense(device):
+    step = Step(LLAMA, [0, 17, 300], device)
+    caches = [transposed(cache) for cache in step.caches]
+    step.verify()
+    assert_within(decode_attention(step.q, step.k, step.v, *caches, **step.options), *step.expected())
+    assert_same_bits(caches[1], step.caches[1])
+    torch.testing.assert_close(caches[0], step.caches[0], equal_nan=True)
+
+
+def test_a_nan_stays_in_its_sequence(device):
+    step = Step(LLAMA, [300, 300, 300], device)
+    expected = step.verify()
+    step.caches[0][1, 0, 150, 3] = math.nan
+    expected[1, :, : LLAMA.group] = math.nan
+    assert_same_bits(step.run(), expected)
+
+
+@pytest.mark.parametrize("layer", [LLAMA, BUSY, RING])
+def test_a_length_past_the_cache_writes_nothing_there(layer, device):
+    step = Step(layer, [20, 50, 90], device)
+    room = (2**30 if layer.window else layer.slots) - layer.tokens
+    memories = [memory_of(cache).clone() for cache in step.caches]
+    expected = step.verify()
+    expected[1] = math.nan
+    caches_after = [cache.clone() for cache in step.caches]
+    # An int64 length must not be cut to the 32 bits that would fit.
+    for length in (room + 1, room + 1000, 2**31 - 1, -1, -(2**31), *([2**32 + 5] if layer.wide else [])):
+        for cache, memory in zip(step.caches, memories, strict=True):
+            memory_of(cache).copy_(memory)
+        step.options["lengths"][1] = length
+        if device == "cpu":
+            with pytest.raises(IndexError, match=f"lengths holds {length}"):
+                step.run()
+        else:
+            assert_same_bits(step.run(), expected)
+        for cache, memory, after in zip(step.caches, memories, caches_after, strict=True):
+            wanted = memory.clone()
+            if device == "cuda":
+                wanted.as_strided(cache.shape, cache.stride(), cache.storage_offset())[::2] = bits(after)[::2]
+            assert torch.equal(memory_of(cache), wanted)
+
+
+@pytest.mark.parametrize("layer", [LLAMA, BUSY, RING])
+def test_the_same_bits_every_time(layer, device):
+    slots = 9000 if device == "cuda" else SLOTS
+    step = Step(layer if layer.window else replace(layer, slots=slots), [slots - 20, 3, slots // 3], device)
+    first = step.verify()
+    for _ in range(20 if device == "cuda" else 1):
+        assert_same_bits(step.run(), first)
+
+
+def test_steps_in_a_row_read_what_earlier_steps_wrote(device):
+    """From an empty ring until it has wrapped, against attention over all the tokens at once."""
+    layer, count = replace(RING, window=7, slots=8), 30
+    whole = Step(replace(layer, tokens=count, slots=count), [0, 0], device, starts=[0, 3])
+    step, results = Step(layer, [0, 0], device, starts=[0, 3]), []
+    for new in zip(*(t.split(layer.tokens, 2) for t in (whole.q, whole.k, whole.v)), strict=True):
+        results.append(decode_attention(*new, *step.caches, **step.options))
+        step.options["lengths"] += layer.tokens
+    whole.caches = whole.k, whole.v
+    assert_within(torch.cat(results, 1), *whole.expected())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [LLAMA, BUSY, RING, replace(BUSY, head_dim=80)])
+def test_one_graph_serves_changing_lengths(layer):
+    layer = layer if layer.window else replace(layer, slots=6000)
+    captured, graph = Step(layer, [5, 0], "cuda"), torch.cuda.CUDAGraph()
+    captured.run()
+    with torch.cuda.graph(graph):
+        result = captured.run()
+
+    def tensors(step):
+        return step.q, step.k, step.v, *step.caches, *(t for t in step.options.values() if isinstance(t, torch.Tensor))
+
+    def replay():
+        graph.replay()
+        return result
+
+    for lengths in ([5990, 17], [0, 0], [64, 3000], [5990, 5990], [1, 255]):
+        step = Step(layer, lengths, "cuda")
+        for target, source in zip(tensors(captured), tensors(step), strict=True):
+            target.copy_(source)
+        captured.lengths, captured.starts = step.lengths, step.starts
+        assert_same_bits(captured.verify(replay), step.run())
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("far", ["sequence", "head", "slot"])
+def test_caches_of_more_than_2_to_the_31_elements(far):
+    step = Step(replace(LLAMA, kv_heads=3), [300, 17, SLOTS - 1], "cuda")
+    shape, dim = step.caches[0].shape, ["sequence", "head", "slot"].index(far)
+    strides = list(step.caches[0].stride())
+    # Each stride fits 32 bits, and its product with the last index does not.
+    strides[dim] = (2**31 // (shape[dim] - 1) // 2**20 + 1) * 2**20
+    memory = torch.empty(strides[dim] * (shape[dim] - 1) + 2**20, dtype=BF16, device="cuda")
+    spread = [memory.as_strided(shape, strides, 2**19 * at).copy_(cache) for at, cache in enumerate(step.caches)]
+    expected = step.verify()
+    assert_same_bits(decode_attention(step.q, step.k, step.v, *spread, **step.options), expected)
+    assert_same_bits(spread, step.caches)
+    del memory, spread
+    torch.cuda.empty_cache()
