@@ -1,8 +1,9 @@
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from cuda.bindings import driver
 from cutlass.base_dsl.enums import Arch
 
 
@@ -49,6 +50,27 @@ def multiprocessors(device_index: int) -> int:
     return torch.cuda.get_device_properties(device_index).multi_processor_count
 
 
+def _checked(status: Any, *results: Any) -> Any:
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"blockops: cannot give this thread a CUDA context: {status!r}")
+    return results[0] if results else None
+
+
+@functools.cache
+def _primary_context(device_index: int) -> Any:
+    return _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(device_index))))
+
+
+def bind_context(device_index: int) -> None:
+    """Give the thread this device's context if it has none. No stream is touched, so it is safe during a capture.
+
+    A launcher makes its TMA tensor maps by driver calls, and aborts the process if no context is current. A new thread
+    has none until its first runtime call, and neither the caching allocator nor `torch.cuda.device` need make one.
+    """
+    if not int(_checked(*driver.cuCtxGetCurrent())):
+        _checked(*driver.cuCtxSetCurrent(_primary_context(device_index)))
+
+
 class Launch(NamedTuple):
     """A compiled launcher takes a stream and one tuple: the addresses of `tensors`, and then `arguments`."""
 
@@ -65,6 +87,7 @@ def run(function: Callable[..., None], tensors: Sequence[torch.Tensor | None], *
     present = [tensor for tensor in tensors if tensor is not None]
     device_index = present[0].get_device()
     with torch.cuda.device(device_index):
+        bind_context(device_index)
         stream = torch.cuda.current_stream().cuda_stream
         function(stream, (*(tensor.data_ptr() for tensor in present), *arguments))
     return Launch(function, device_index, present, arguments)

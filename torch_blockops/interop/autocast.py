@@ -11,7 +11,8 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
-from torch_blockops.ops.registry import OPS, never_traced
+from torch_blockops._compat import never_traced
+from torch_blockops.ops.registry import OPS
 
 _LIBRARY = torch.library.Library("blockops", "IMPL")
 _MIXABLE = torch.bfloat16, torch.float16, torch.float32

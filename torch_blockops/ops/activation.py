@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops.ops import checks
-from torch_blockops.ops.registry import Backward, Gradients, define
+from torch_blockops.ops.registry import Backward, Derivative, Gradients, define
 from torch_blockops.ops.rowwise import KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import activation as reference
 
@@ -65,5 +65,5 @@ for _name in ("swiglu", "geglu"):
     define(
         f"_{_name}_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)",
         lambda *args: RowwiseCall(_GatedBackward(*args)),
-        differentiable=False,
+        derivative=Derivative.UNNEEDED,
     )

@@ -179,5 +179,4 @@ define(
     "Tensor? sinks=None, *, float? scale=None, int? window=None, float? softcap=None, bool? interleaved=None, "
     "float eps=1e-06, float weight_offset=0.0) -> Tensor",
     _DecodeAttention,
-    differentiable=False,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import check_scales
-from torch_blockops.ops.registry import Call, define
+from torch_blockops.ops.registry import Call, Derivative, define
 from torch_blockops.reference import block_scaled as reference
 from torch_blockops.reference.blocks import ceil_div
 
@@ -71,10 +71,10 @@ class _Dequantize(Call):
 
 
 _OPTIONS = 'int block_size=32, *, str encoding="e2m1"'
-define(f"quantize_block_scaled(Tensor x, {_OPTIONS}) -> (Tensor, Tensor)", _Quantize, differentiable=False)
+define(f"quantize_block_scaled(Tensor x, {_OPTIONS}) -> (Tensor, Tensor)", _Quantize, derivative=Derivative.ZERO)
 define(
     f"dequantize_block_scaled(Tensor data, Tensor scales, SymInt[] shape, {_OPTIONS}, ScalarType? dtype=None) "
     "-> Tensor",
     _Dequantize,
-    differentiable=False,
+    derivative=Derivative.ZERO,
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_blockops import gpu
 from torch_blockops.ops import checks
-from torch_blockops.ops.registry import Call, Outputs, define
+from torch_blockops.ops.registry import Call, Derivative, Outputs, define
 from torch_blockops.ops.rowwise import KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import cross_entropy as reference
 
@@ -51,9 +51,9 @@ class _Gradient(Producer):
         return ("cross_entropy_gradient",), (self.lead, *self.by_row.values()), ()
 
 
-define("_softmax_statistics(Tensor x) -> (Tensor, Tensor)", _SoftmaxStatistics, differentiable=False)
+define("_softmax_statistics(Tensor x) -> (Tensor, Tensor)", _SoftmaxStatistics, derivative=Derivative.ZERO)
 define(
     "_cross_entropy_backward(Tensor x, Tensor grad, Tensor labels, Tensor maxima, Tensor sums) -> Tensor",
     lambda *args: RowwiseCall(_Gradient(*args)),
-    differentiable=False,
+    derivative=Derivative.UNNEEDED,
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import Decoder, check_scales
-from torch_blockops.ops.registry import Call, define
+from torch_blockops.ops.registry import Call, Derivative, define
 from torch_blockops.ops.rowwise import Encoder, KernelStage, Producer, RowwiseCall, Unchanged
 from torch_blockops.reference import fp8 as reference
 from torch_blockops.reference.fp8 import Options
@@ -140,10 +140,10 @@ for _suffix, _transposes in {"": (False,), "_transposed": (True,), "_dual": (Fal
         f"quantize_fp8{_suffix}(Tensor x, *, {_LAYOUT}, float eps=0.0, ScalarType? dtype=None) "
         f"-> ({', '.join(['Tensor, Tensor'] * len(_transposes))})",
         functools.partial(_quantize, _transposes),
-        differentiable=False,
+        derivative=Derivative.ZERO,
     )
 define(
     f"dequantize_fp8(Tensor data, Tensor scales, *, {_LAYOUT}, ScalarType? dtype=None) -> Tensor",
     lambda *args, **kwargs: RowwiseCall(_Decoded(*args, **kwargs)),
-    differentiable=False,
+    derivative=Derivative.ZERO,
 )

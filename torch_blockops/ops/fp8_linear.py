@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_blockops.ops import checks
-from torch_blockops.ops.registry import Call, define
+from torch_blockops.ops.registry import Call, Derivative, define
 from torch_blockops.reference import fp8 as reference
 from torch_blockops.reference.blocks import ceil_div
 
@@ -105,5 +105,5 @@ class _Fp8Linear(Call):
 define(
     "fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None) -> Tensor",
     _Fp8Linear,
-    differentiable=False,
+    derivative=Derivative.ZERO,
 )

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.nvfp4_linear import check_bias, check_nvfp4_weight
-from torch_blockops.ops.registry import Call, define
+from torch_blockops.ops.registry import Call, Derivative, define
 
 _OPS = torch.ops.blockops
 _MOST_WEIGHTS = 3
@@ -122,4 +122,5 @@ define(
     "Tensor? norm_weight=None, Tensor? residual=None, float eps=1e-06, *, float weight_offset=0.0, "
     "str? activation=None, bool inverse_global_scale=False) -> Tensor",
     _FusedLinear,
+    derivative=Derivative.COMPOSED,
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_blockops import gpu
 from torch_blockops.ops import checks
-from torch_blockops.ops.registry import Backward, Call, Gradients, Outputs, define
+from torch_blockops.ops.registry import Backward, Call, Derivative, Gradients, Outputs, define
 from torch_blockops.reference import lp as reference
 
 
@@ -74,5 +74,5 @@ define("l2_normalize_faithful(Tensor x, int dim=-1) -> Tensor", _Faithful)
 define(
     "_lp_normalize_backward(Tensor grad_y, Tensor x, int p, int dim, float eps) -> Tensor",
     _LpNormalizeBackward,
-    differentiable=False,
+    derivative=Derivative.UNNEEDED,
 )

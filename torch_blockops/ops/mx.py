@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import Decoder, check_scales
-from torch_blockops.ops.registry import define
+from torch_blockops.ops.registry import Derivative, define
 from torch_blockops.ops.rowwise import Encoder, KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import mx as reference
 from torch_blockops.reference.scale_layouts import LAYOUTS, stored_shape
@@ -80,5 +80,5 @@ for _encoder in (Mxfp4, Mxfp8):
         f'dequantize_{_encoder.name}(Tensor data, Tensor scales, *, str scale_layout="row", ScalarType? dtype=None) '
         "-> Tensor",
         functools.partial(_dequantize, _encoder),
-        differentiable=False,
+        derivative=Derivative.ZERO,
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_blockops import gpu
 from torch_blockops.ops import checks
-from torch_blockops.ops.registry import Backward, Call, Gradients, Outputs, define
+from torch_blockops.ops.registry import Backward, Call, Derivative, Gradients, Outputs, define
 from torch_blockops.ops.rowwise import KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import norm as reference
 
@@ -166,10 +166,14 @@ define(
     f"fused_add_rms_norm(Tensor x, Tensor residual, {_ARGUMENTS}) -> (Tensor, Tensor)",
     lambda *args, **kwargs: RowwiseCall(AddRmsNorm(*args, **kwargs)),
 )
-define(f"fused_add_rms_norm_inplace(Tensor x, Tensor(a!) residual, {_ARGUMENTS}) -> Tensor", _AddRmsNormInPlace)
+define(
+    f"fused_add_rms_norm_inplace(Tensor x, Tensor(a!) residual, {_ARGUMENTS}) -> Tensor",
+    _AddRmsNormInPlace,
+    out_of_place="fused_add_rms_norm",
+)
 define(
     "_rms_norm_backward(Tensor grad_y, Tensor x, Tensor? weight, Tensor? grad_h, float eps, float weight_offset, "
     "bool weight_needs_grad) -> (Tensor, Tensor)",
     _RmsNormBackward,
-    differentiable=False,
+    derivative=Derivative.UNNEEDED,
 )

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import Decoder, check_scales
-from torch_blockops.ops.registry import Call, define
+from torch_blockops.ops.registry import Call, Derivative, define
 from torch_blockops.ops.rowwise import Encoder, KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import nvfp4 as reference
 from torch_blockops.reference.scale_layouts import LAYOUTS, stored_shape
@@ -94,10 +94,10 @@ class _GlobalScale(Call):
         return gpu.kernels.quantize.global_scale.launch(self.x, outputs)
 
 
-define("nvfp4_global_scale(Tensor x) -> Tensor", _GlobalScale, differentiable=False)
+define("nvfp4_global_scale(Tensor x) -> Tensor", _GlobalScale, derivative=Derivative.ZERO)
 define(
     'dequantize_nvfp4(Tensor data, Tensor scales, Tensor global_scale, *, str scale_layout="row", '
     "ScalarType? dtype=None, bool inverse_global_scale=False) -> Tensor",
     lambda *args, **kwargs: RowwiseCall(_Decoded(*args, **kwargs)),
-    differentiable=False,
+    derivative=Derivative.ZERO,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.norm import norm_gradients
-from torch_blockops.ops.registry import Backward, Gradients, Outputs, define
+from torch_blockops.ops.registry import Backward, Derivative, Gradients, Outputs, define
 from torch_blockops.ops.rope import TableRope, table_gradients, where_used
 from torch_blockops.reference import norm as reference
 
@@ -137,5 +137,5 @@ define(
     f"_qk_norm_rope_backward(Tensor grad_q, Tensor grad_k, {_TENSORS}, Tensor? positions, float eps, *, "
     "bool interleaved, float weight_offset) -> (Tensor, Tensor, Tensor, Tensor)",
     _QkNormRopeBackward,
-    differentiable=False,
+    derivative=Derivative.UNNEEDED,
 )

@@ -11,7 +11,7 @@ from torch_blockops.ops.fp8 import Fp8
 from torch_blockops.ops.mx import Mxfp4, Mxfp8
 from torch_blockops.ops.norm import AddRmsNorm, RmsNorm
 from torch_blockops.ops.nvfp4 import Nvfp4
-from torch_blockops.ops.registry import Backward, Call, define
+from torch_blockops.ops.registry import Backward, Call, Derivative, define
 from torch_blockops.ops.rowwise import Encoder, Producer, RowwiseCall, Unchanged
 
 
@@ -48,5 +48,7 @@ for _producer, _encoder in itertools.product(_PRODUCERS, _ENCODERS):
     # `quantize_fp8` takes more options than its fused forms, and is registered beside its format.
     if (_producer, _encoder) != (Unchanged, Fp8):
         define(
-            _schema(_producer, _encoder), _call_maker(_producer, _encoder), differentiable=_producer.side_outputs > 0
+            _schema(_producer, _encoder),
+            _call_maker(_producer, _encoder),
+            derivative=Derivative.FORMULA if _producer.side_outputs else Derivative.ZERO,
         )

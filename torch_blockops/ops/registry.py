@@ -1,25 +1,37 @@
 """Turns a schema and a `Call` into an operator: fake, reference, CUDA and autograd."""
 
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from torch_blockops import gpu
+from torch_blockops import _compat, gpu
 from torch_blockops.ops.replay import MISS, Replayer
+from torch_blockops.ops.signature import Signature
 
 _LIBRARY = torch.library.Library("blockops", "DEF")
-OPS: list[torch._ops.OpOverload] = []
+OPS: list[_compat.Op] = []
 # By op: makes the `Call` for its arguments.
 CHECKERS: dict[str, Callable[..., "Call"]] = {}
 _REPLAYERS: dict[str, Replayer] = {}
 
 Outputs = Tensor | tuple[Tensor, ...] | None
 Gradients = Sequence[Tensor | None]
+
+
+class Derivative(enum.Enum):
+    # `Call.backward` gives it.
+    FORMULA = enum.auto()
+    # `Call.reference` is made of differentiable ops, and runs in the op's place while autograd records.
+    COMPOSED = enum.auto()
+    # The outputs are constants to autograd, as codes, scales and indices are.
+    ZERO = enum.auto()
+    # The op is part of a formula that never runs it while autograd records. A tangent can still reach it: that raises.
+    UNNEEDED = enum.auto()
 
 
 class Backward(NamedTuple):
@@ -78,13 +90,13 @@ class _Recorded(torch.autograd.Function):
         return (None, None, *grads, *[None] * len(needs_grad))[: 2 + len(needs_grad)]
 
 
-class _RecordedInTransform(torch.autograd.function._SingleLevelFunction):
+class _RecordedInTransform(_compat.SingleLevelFunction):
     """`torch.func` sends an op to autograd once for each nested `grad`, and each visit records for that one alone."""
 
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Outputs], *args: Any) -> Outputs:
         def run_for_outer_transforms(*args: Any) -> Outputs:
-            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            with torch.enable_grad(), _compat.set_forward_grad_enabled(True):
                 return run(*args)
 
         return _Recorded.forward(ctx, run_for_outer_transforms, *args)
@@ -93,56 +105,62 @@ class _RecordedInTransform(torch.autograd.function._SingleLevelFunction):
 
 
 def _record(*args: Any) -> Outputs:
-    if not torch._C._are_functorch_transforms_active():
+    if not (_compat.in_transform() and _compat.RECORDS_IN_TRANSFORMS):
         return _Recorded.apply(*args)
-    with enable_single_level_autograd_function():
-        return _RecordedInTransform.apply(*args)  # type: ignore[attr-defined]
+    with _compat.allowing_single_level_functions():
+        return _RecordedInTransform.apply(*args)
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     """Call an op with all its arguments. A repeated CUDA call skips the dispatcher, unless something is watching."""
-    if not (
-        torch.compiler.is_compiling()
-        or torch._C._has_torch_function(args)
-        or torch.autograd.profiler._is_profiler_enabled
-    ):
-        outputs = _REPLAYERS[name].replay(args, kwargs)
+    if not torch.compiler.is_compiling():
+        outputs = _REPLAYERS[name].replay(args, kwargs, True)
         if outputs is not MISS:
             return outputs
     return getattr(torch.ops.blockops, name).default(*args, **kwargs)
 
 
-def never_traced(kernel: Callable[..., Outputs]) -> Callable[..., Outputs]:
-    """Where Dynamo skips a caller's frame, it would compile the frames below. This stops that at no cost a call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
-    return kernel
+def _has_tangent(argument: Any) -> bool:
+    if isinstance(argument, list | tuple):
+        return any(map(_has_tangent, argument))
+    return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
 
 
-def _has_tangent(args: Sequence[Any]) -> bool:
-    return forward_ad._current_level >= 0 and any(
-        isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None for argument in args
-    )
+def define(
+    schema: str,
+    make_call: Callable[..., Call],
+    *,
+    derivative: Derivative = Derivative.FORMULA,
+    out_of_place: str | None = None,
+) -> None:
+    """Register an op.
 
-
-def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool = True) -> None:
-    """Register an op. `make_call` takes its name and then its arguments, and repeats the schema's defaults."""
+    Args:
+        make_call: takes the op's name and then its arguments, and repeats the schema's defaults.
+        derivative: how autograd gets through it. An op that changes an argument refuses autograd instead.
+        out_of_place: the op that such a refusal recommends.
+    """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.blockops, name).default
-    required = {place: each.name for place, each in enumerate(op._schema.arguments) if str(each.type) == "Tensor"}
+    signature = Signature(_compat.schema_of(op))
+    declared, mutated = _compat.schema_of(op).arguments, signature.mutated
+    required = {place: each.name for place, each in enumerate(declared) if str(each.type) == "Tensor"}
+    lists = {place: each.name for place, each in enumerate(declared) if str(each.type) == "List[Tensor]"}
 
     def bind(*args: Any, **kwargs: Any) -> Call:
         # The dispatcher lets None through as an undefined tensor.
         for place, argument in required.items():
             if args[place] is None:
                 raise TypeError(f"blockops.{name}: {argument} is None, but must be a tensor")
+        for place, argument in lists.items():
+            if any(element is None for element in args[place]):
+                raise TypeError(f"blockops.{name}: {argument} holds None, but must hold only tensors")
         return make_call(name, *args, **kwargs)
 
     OPS.append(op)
     CHECKERS[name] = bind
 
-    replayer = _REPLAYERS[name] = Replayer(op._schema)
+    replayer = _REPLAYERS[name] = Replayer(signature)
 
     def reference(*args: Any, **kwargs: Any) -> Outputs:
         return bind(*args, **kwargs).reference()
@@ -151,45 +169,55 @@ def define(schema: str, make_call: Callable[..., Call], *, differentiable: bool 
         outputs, launch = bind(*args, **kwargs).run_on_cuda()
         if launch is not None:
             replayer.record(args, kwargs, outputs, launch)
-        torch.autograd.graph.increment_version([args[place] for place in replayer.mutated])
+        torch.autograd.graph.increment_version([args[place] for place in mutated])
         return outputs
 
     def cuda(*args: Any, **kwargs: Any) -> Outputs:
         outputs = replayer.replay(args, kwargs)
         return first_on_cuda(*args, **kwargs) if outputs is MISS else outputs
 
-    def below_autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keyset & torch._C._after_autograd_keyset, *args, **kwargs)
+    def below_autograd(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
+        with _compat.skipping_autograd():
+            return op.redispatch(_compat.after_autograd(keyset), *args, **kwargs)
+
+    def recorded(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
+        if mutated:
+            advice = f"call {out_of_place}, or use" if out_of_place else "use"
+            raise RuntimeError(
+                f"blockops.{name}: an input requires grad, but an in-place op has no gradient; {advice} torch.no_grad()"
+            )
+        if derivative is Derivative.FORMULA:
+            run = functools.partial(below_autograd, keyset, **kwargs)
+            return _record(run, functools.partial(bind, **kwargs), *args)
+        if derivative is Derivative.COMPOSED:
+            return reference(*args, **kwargs)
+        with torch.no_grad():
+            return below_autograd(keyset, *args, **kwargs)
 
     # Written out because `register_autograd` refuses ops that mutate, and always takes a second trip through the
     # dispatcher, which costs a small call about as much host time as its launch.
-    def first_with_autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
-        if _has_tangent(args) and (differentiable or replayer.mutated or name.endswith("_backward")):
-            raise NotImplementedError(f"blockops.{name} has no forward-mode derivative; use backward mode")
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            if replayer.mutated:
-                raise RuntimeError(
-                    f"blockops.{name}: an input requires grad, but an in-place op has no gradient; "
-                    f"call {name.removesuffix('_inplace')}, or use torch.no_grad()"
-                )
-            if differentiable:
-                run = functools.partial(below_autograd, keyset, **kwargs)
-                return _record(run, functools.partial(bind, **kwargs), *args)
-        elif (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId() == torch._C.DispatchKey.CUDA:
+    def first_with_autograd(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
+        if _compat.may_have_tangents() and _has_tangent(args):
+            if derivative is Derivative.COMPOSED:
+                return reference(*args, **kwargs)
+            if derivative is not Derivative.ZERO or mutated:
+                raise NotImplementedError(f"blockops.{name} has no forward-mode derivative; use backward mode")
+        if torch.is_grad_enabled() and _compat.any_requires_grad(*args):
+            return recorded(keyset, *args, **kwargs)
+        if _compat.after_autograd(keyset).highestPriorityTypeId() == torch.DispatchKey.CUDA:
             # Called from here, it records the thread's dispatch keys as the next such call will have them.
             return first_on_cuda(*args, **kwargs)
         outputs = below_autograd(keyset, *args, **kwargs)
-        if replayer.mutated:
+        if mutated:
             # A wrapper such as DTensor has a version of its own, which the kernel never sees.
-            torch.autograd.graph.increment_version([args[place] for place in replayer.mutated])
+            torch.autograd.graph.increment_version([args[place] for place in mutated])
         return outputs
 
-    def autograd(keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
+    def autograd(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Outputs:
         outputs = replayer.replay(args, kwargs)
         return first_with_autograd(keyset, *args, **kwargs) if outputs is MISS else outputs
 
-    _LIBRARY.impl(name, never_traced(reference), "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, never_traced(cuda), "CUDA")
-    _LIBRARY.impl(name, never_traced(autograd), "Autograd", with_keyset=True)
+    _LIBRARY.impl(name, _compat.never_traced(reference), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, _compat.never_traced(cuda), "CUDA")
+    _LIBRARY.impl(name, _compat.never_traced(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(op, lambda *args, **kwargs: bind(*args, **kwargs).allocate(), lib=_LIBRARY)

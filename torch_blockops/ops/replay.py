@@ -7,115 +7,140 @@ reached the kernel needs neither the checks nor the dispatcher. It only has to a
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.utils import fill_defaults
-from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
+
+from torch_blockops import gpu
+from torch_blockops._compat import (
+    MISSING_FOR_REPLAY,
+    TensorGuards,
+    current_device,
+    current_raw_stream,
+    empty_strided_cuda,
+    is_watched,
+)
+from torch_blockops.ops.signature import UNREADABLE, Signature
 
 MISS = object()
 
 _MOST_SHAPES, _MOST_LAYOUTS = 4096, 32
-_guards: Any = torch._C._dynamo.guards
-# What Inductor's generated code allocates with. It takes half the time of `torch.empty`, on the current device.
-_empty_strided = _guards._empty_strided_cuda
+_address = Tensor.data_ptr
 
 
-def _is_watched() -> bool:
-    """The guards overlook tangents, and the dispatch modes that tracers use."""
-    return torch._C._len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
+class _Thread(threading.local):
+    has_context = False
 
 
-def _split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
-    key, tensors = [args[0].shape, torch.is_grad_enabled(), torch.get_autocast_dtype("cuda"), *kwargs.items()], []
-    for argument in args:
-        if isinstance(argument, Tensor):
-            tensors.append(argument)
-            key.append(Tensor)
-        else:
-            key.append(tuple(argument) if type(argument) is list else argument)
-    return tuple(key), tensors
+_THREAD = _Thread()
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
     shape, strides, dtype = tuple(like.shape), like.stride(), like.dtype
     length = like.untyped_storage().nbytes() // dtype.itemsize
     if length == like.numel():
-        return functools.partial(_empty_strided, shape, strides, dtype)
+        return functools.partial(empty_strided_cuda, shape, strides, dtype)
     # The kernel writes the padding after the last element too.
-    return lambda: _empty_strided((length,), (1,), dtype).as_strided_(shape, strides)
+    return lambda: empty_strided_cuda((length,), (1,), dtype).as_strided_(shape, strides)
+
+
+def _guard(inputs: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a test of whether tensors are like these."""
+    ids = [*map(id, inputs)]
+    firsts = [*map(ids.index, ids)]
+    distinct = sorted(set(firsts))
+    sizes, strides = [list(inputs[at].shape) for at in distinct], [list(inputs[at].stride()) for at in distinct]
+    check = TensorGuards(*(inputs[at] for at in distinct), dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    if len(distinct) == len(inputs):
+        return check
+
+    # A tensor passed twice does not show which of its places the kernel reads, so a replay must pass it twice too.
+    def check_with_repeats(*tensors: Tensor) -> bool:
+        ids = [*map(id, tensors)]
+        return [*map(ids.index, ids)] == firsts and check(*map(tensors.__getitem__, distinct))
+
+    return check_with_repeats
 
 
 class _Recording:
-    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], launch: Any) -> None:
-        sizes, strides = [list(t.shape) for t in inputs], [list(t.stride()) for t in inputs]
-        self.matches = _guards.TensorGuards(*inputs, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    """Its places count the inputs, then the outputs, then the scratch tensors."""
+
+    def __init__(self, inputs: Sequence[Tensor], mutated: list[int], outputs: Sequence[Tensor], launch: Any) -> None:
+        self.matches = _guard(inputs)
         self.misalignments = [tensor.data_ptr() & 15 for tensor in inputs]
-        self.function, self.device_index, tensors, self.arguments, scratch = launch
+        self.function, self.device_index, self.arguments = launch.function, launch.device_index, launch.arguments
         # Tensors hash by identity.
-        places = {tensor: place for place, tensor in enumerate((*inputs, *outputs, *scratch))}
-        self.places = [places[tensor] for tensor in tensors]
-        self.allocators = [_allocator(tensor) for tensor in (*outputs, *scratch)]
-        self.output_count = len(outputs)
+        places = {tensor: place for place, tensor in enumerate((*inputs, *outputs, *launch.scratch))}
+        self.places = [places[tensor] for tensor in launch.tensors]
+        self.allocators = [_allocator(tensor) for tensor in (*outputs, *launch.scratch)]
+        self.mutated, self.output_count = mutated, len(outputs)
 
 
 class Replayer:
     """The recorded calls of one op."""
 
-    def __init__(self, schema: torch.FunctionSchema) -> None:
-        self._schema = schema
-        # Only tensors come before these, so they are places among the tensors too.
-        self.mutated = [place for place, argument in enumerate(schema.arguments) if argument.is_write]
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
         self._recordings: dict[tuple[Any, ...], tuple[_Recording, ...]] = {}
 
-    def record(self, args: Sequence[Any], kwargs: dict[str, Any], outputs: Any, launch: Any) -> None:
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any, launch: Any) -> None:
         """`launch` is the one kernel launch that the whole call came to."""
-        inputs, outputs = _split(args, kwargs)[1], (outputs,) if isinstance(outputs, Tensor) else outputs or ()
+        if MISSING_FOR_REPLAY:
+            return
+        form, values = self._signature.read(args, kwargs)
+        inputs, outputs = form.tensors(values), (outputs,) if isinstance(outputs, Tensor) else outputs or ()
         if (
-            # A tensor passed twice would not show which of its places the kernel reads.
-            len(set(inputs)) < len(inputs)
             # A replay would not make the copy that the kernel read.
-            or not {*inputs, *outputs, *launch.scratch}.issuperset(launch.tensors)
-            or launch.device_index != torch._C._cuda_getDevice()
+            not {*inputs, *outputs, *launch.scratch}.issuperset(launch.tensors)
+            or launch.device_index != current_device()
         ):
             return
-        recording = _Recording(inputs, outputs, launch)
+        recording = _Recording(inputs, [*map(form.tensor_places.index, self._signature.mutated)], outputs, launch)
         if len(self._recordings) >= _MOST_SHAPES:
             self._recordings.clear()
-        # The dispatcher drops arguments that have their default value, and the typed functions pass them all.
-        for key in {_split(args, kwargs)[0], _split(*fill_defaults(self._schema, args, kwargs))[0]}:
+        # The typed functions pass every argument.
+        full_form, full_values = self._signature.read(*self._signature.with_defaults(args, kwargs))
+        for key in {form.key(values), full_form.key(full_values)}:
             self._recordings[key] = (recording, *self._recordings.get(key, ()))[:_MOST_LAYOUTS]
 
-    def replay(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any], before_dispatch: bool = False) -> Any:
         """Return the outputs, or `MISS` having done nothing. The arguments may be anything at all."""
-        if _is_watched():
+        if not self._recordings or is_watched(before_dispatch):
             return MISS
         try:
-            key, tensors = _split(args, kwargs)
-            recordings = self._recordings.get(key, ())
-        except (AttributeError, TypeError, RuntimeError):  # No tensor first, or a symbolic or ragged shape.
+            form, values = self._signature.read(args, kwargs)
+            tensors = form.tensors(values)
+            if before_dispatch and has_torch_function(tensors):
+                return MISS
+            recordings = self._recordings.get(form.key(values), ())
+        except UNREADABLE:
             return MISS
         for recording in recordings:
             if recording.matches(*tensors):
-                addresses = [tensor.data_ptr() for tensor in tensors]
+                addresses = [*map(_address, tensors)]
                 if [address & 15 for address in addresses] == recording.misalignments:
                     break
         else:
             return MISS
-        if recording.device_index != torch._C._cuda_getDevice():
+        if recording.device_index != current_device():
             return MISS
-        if self.mutated:
-            if len({addresses[place] for place in self.mutated}) < len(self.mutated):
+        if mutated := recording.mutated:
+            if len({addresses[place] for place in mutated}) < len(mutated):
                 return MISS
-            torch.autograd.graph.increment_version([tensors[place] for place in self.mutated])
+            torch.autograd.graph.increment_version([tensors[place] for place in mutated])
+        if not _THREAD.has_context:
+            gpu.kernels.runtime.device.bind_context(recording.device_index)
+            _THREAD.has_context = True
 
         allocated = []
         for allocate in recording.allocators:
             tensor = allocate()
             allocated.append(tensor)
             addresses.append(tensor.data_ptr())
-        stream = torch._C._cuda_getCurrentRawStream(recording.device_index)
+        stream = current_raw_stream(recording.device_index)
         recording.function(stream, (*map(addresses.__getitem__, recording.places), *recording.arguments))
         return allocated[0] if recording.output_count == 1 else tuple(allocated[: recording.output_count]) or None

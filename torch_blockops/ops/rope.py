@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_blockops import gpu
 from torch_blockops.ops import checks
-from torch_blockops.ops.registry import Backward, Call, Gradients, Outputs, define
+from torch_blockops.ops.registry import Backward, Call, Derivative, Gradients, Outputs, define
 from torch_blockops.reference import rope as reference
 
 _OPS = torch.ops.blockops
@@ -257,5 +257,9 @@ for _name, _call, _arguments in (
     ("apply_rope_table", TableRope, "Tensor cos, Tensor sin, Tensor? positions=None, *, bool interleaved"),
 ):
     define(f"{_name}(Tensor q, Tensor k, {_arguments}) -> (Tensor, Tensor)", _call)
-    define(f"{_name}_inplace(Tensor(a!) q, Tensor(b!) k, {_arguments}) -> ()", _call)
-    define(f"_{_name}_backward(Tensor q, Tensor k, {_arguments}) -> (Tensor, Tensor)", _call, differentiable=False)
+    define(f"{_name}_inplace(Tensor(a!) q, Tensor(b!) k, {_arguments}) -> ()", _call, out_of_place=_name)
+    define(
+        f"_{_name}_backward(Tensor q, Tensor k, {_arguments}) -> (Tensor, Tensor)",
+        _call,
+        derivative=Derivative.UNNEEDED,
+    )

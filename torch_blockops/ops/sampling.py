@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torch_blockops import gpu
 from torch_blockops.ops import checks
-from torch_blockops.ops.registry import Call, define
+from torch_blockops.ops.registry import Call, Derivative, define
 from torch_blockops.reference import sampling as reference
 
 
@@ -52,5 +52,5 @@ define(
     "sample_tokens(Tensor logits, Tensor? noise=None, *, float temperature=1.0, int top_k=0, float top_p=1.0, "
     "float min_p=0.0) -> Tensor",
     _SampleTokens,
-    differentiable=False,
+    derivative=Derivative.ZERO,
 )

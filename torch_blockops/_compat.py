@@ -1,0 +1,102 @@
+"""Every private PyTorch name that this package uses, and what happens when a release drops it."""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad, profiler
+
+Op = Any  # `torch.ops.blockops.<name>.default`
+
+
+def _find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+# The replay of repeated CUDA calls needs all of these. Without one, every call is checked and planned anew.
+
+MISSING_FOR_REPLAY: list[str] = []
+
+
+def _for_replay(path: str) -> Any:
+    found = _find(path)
+    if found is None:
+        MISSING_FOR_REPLAY.append(path.replace(":", "."))
+    return found
+
+
+TensorGuards = _for_replay("torch:_C._dynamo.guards.TensorGuards")
+# What Inductor's generated code allocates with. It takes half the time of `torch.empty`, on the current device.
+empty_strided_cuda = _for_replay("torch:_C._dynamo.guards._empty_strided_cuda")
+current_device = _for_replay("torch:_C._cuda_getDevice")
+current_raw_stream = _for_replay("torch:_C._cuda_getCurrentRawStream")
+_dispatch_mode_count = _for_replay("torch:_C._len_torch_dispatch_stack")
+_TELLS_DUAL_LEVEL = _for_replay("torch.autograd.forward_ad:_current_level") is not None
+_for_replay("torch.autograd.profiler:_is_profiler_enabled")
+
+
+def is_watched(by_profiler_too: bool) -> bool:
+    """Tensor guards overlook tangents, the dispatch modes that tracers use, and the profiler."""
+    return (
+        _dispatch_mode_count() or forward_ad._current_level >= 0 or (by_profiler_too and profiler._is_profiler_enabled)
+    )
+
+
+def may_have_tangents() -> bool:
+    return not _TELLS_DUAL_LEVEL or forward_ad._current_level >= 0
+
+
+# Each of these has a slower stand-in made of public names.
+
+
+def _any_requires_grad(*args: Any) -> bool:
+    return any(
+        _any_requires_grad(*each) if isinstance(each, list) else isinstance(each, Tensor) and each.requires_grad
+        for each in args
+    )
+
+
+any_requires_grad: Callable[..., bool] = _find("torch:_C._any_requires_grad") or _any_requires_grad
+skipping_autograd = _find("torch:_C._AutoDispatchBelowAutograd") or contextlib.nullcontext
+_AFTER_AUTOGRAD = _find("torch:_C._after_autograd_keyset")
+
+
+def after_first_key(keyset: torch.DispatchKeySet) -> torch.DispatchKeySet:
+    return keyset.remove(keyset.highestPriorityTypeId())
+
+
+def after_autograd(keyset: torch.DispatchKeySet) -> torch.DispatchKeySet:
+    return after_first_key(keyset) if _AFTER_AUTOGRAD is None else keyset & _AFTER_AUTOGRAD
+
+
+def never_traced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Where Dynamo skips a caller's frame, it would compile the frames below. This stops that at no cost a call."""
+    try:
+        frames = _find("torch:_C._dynamo.eval_frame")
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:
+        return torch.compiler.disable(kernel)
+    return kernel
+
+
+# `torch.func.grad` of an op needs these. Without one, PyTorch refuses that transform, and plain autograd still works.
+
+SingleLevelFunction: Any = _find("torch.autograd.function:_SingleLevelFunction") or object
+allowing_single_level_functions = _find("torch._functorch.utils:enable_single_level_autograd_function")
+set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+in_transform: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active") or (lambda: False)
+RECORDS_IN_TRANSFORMS = bool(
+    SingleLevelFunction is not object and allowing_single_level_functions and set_forward_grad_enabled
+)
+
+
+def schema_of(op: Op) -> torch.FunctionSchema:
+    """`torch.library` rests on this attribute too, and there is no other way to it."""
+    return op._schema
