@@ -13,15 +13,14 @@ class NVFP4Linear(QuantizedLinear):
     """A linear layer with an NVFP4 weight. Its input is not quantized, and `in_features` is a multiple of 16.
 
     The buffers `weight_packed` and `weight_scale` are the pair that `quantize_nvfp4` returns, and `weight_global_scale`
-    is the reciprocal of its global scale, as in compressed-tensors checkpoints. They do not learn, keep their dtypes
-    when the module is cast, and are set by `load_state_dict`. A new layer is all zeros, and `dtype` is its bias's.
+    is the reciprocal of its global scale, as in compressed-tensors checkpoints. They do not learn, and keep their
+    dtypes when the module is cast. A new layer is all zeros, and `dtype` is its bias's.
     """
 
     weight_packed: Tensor
     weight_scale: Tensor
     weight_global_scale: Tensor
-    _global_scale: Tensor
-    _weight_buffers = "weight_packed", "weight_scale", "weight_global_scale", "_global_scale"
+    _weight_buffers = "weight_packed", "weight_scale", "weight_global_scale"
 
     def __init__(
         self,
@@ -39,7 +38,6 @@ class NVFP4Linear(QuantizedLinear):
         self.register_buffer("weight_packed", data)
         self.register_buffer("weight_scale", scales)
         self.register_buffer("weight_global_scale", torch.ones(1, dtype=torch.float32, device=device))
-        self._derive_global_scale()
 
     @classmethod
     def from_linear(
@@ -53,23 +51,23 @@ class NVFP4Linear(QuantizedLinear):
         global_scale = nvfp4_global_scale(weight) if global_scale is None else global_scale
         layer.weight_packed, layer.weight_scale = quantize_nvfp4(weight, global_scale, scale_rule=scale_rule)
         layer.weight_global_scale = global_scale.detach().reciprocal().reshape(1)
-        layer._derive_global_scale()
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        return nvfp4_linear(x, self.weight_packed, self.weight_scale, self._global_scale, self.bias)
-
-    def _derive_global_scale(self) -> None:
-        """It always comes from the stored value, since 1 / (1 / g) need not be g and saving must not change a bit."""
-        derived, held = self.weight_global_scale.reciprocal(), self._buffers.get("_global_scale")
-        if held is None or held.device != derived.device or held.is_inference():
-            self.register_buffer("_global_scale", derived, persistent=False)
-        else:
-            # A captured CUDA graph holds its address.
-            held.copy_(derived)
+        return nvfp4_linear(
+            x, self.weight_packed, self.weight_scale, self.weight_global_scale, self.bias, inverse_global_scale=True
+        )
 
     def _decoded_weight(self, dtype: torch.dtype) -> Tensor:
-        return dequantize_nvfp4(self.weight_packed, self.weight_scale, self._global_scale, dtype=dtype)
+        return dequantize_nvfp4(
+            self.weight_packed, self.weight_scale, self.weight_global_scale, dtype=dtype, inverse_global_scale=True
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of release 0.1.0 hold the reciprocal of `weight_global_scale` as well.
+        state["_buffers"].pop("_global_scale", None)
+        state["_non_persistent_buffers_set"].discard("_global_scale")
+        super().__setstate__(state)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if f"{prefix}weight" in state_dict:
@@ -77,4 +75,3 @@ class NVFP4Linear(QuantizedLinear):
             args[-1].append(f"{prefix}weight was given, but this layer takes weight_packed: load, then quantize")
             return
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self._derive_global_scale()

@@ -56,8 +56,10 @@ class QuantizedLinear(torch.nn.Module):
         def keeping_dtypes(tensor: Tensor) -> Tensor:
             if not any(tensor is self._buffers.get(name) for name in self._weight_buffers):
                 return fn(tensor)
-            # A module's casts leave integers alone.
-            return fn(tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int32)).view(tensor.dtype)
+            # Most casts leave integers alone. Of one that does not, such as `type`, only the move is taken.
+            bits = tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int32)
+            result = fn(bits)
+            return result.view(tensor.dtype) if result.dtype is bits.dtype else tensor.to(result.device)
 
         return super()._apply(keeping_dtypes, recurse)
 
