@@ -1,6 +1,6 @@
 """Time the ops against their peers and a copy, and write results.json, results.md and results.png.
 
-The exit code is 1 if one of our ops failed or was wrong. A missed target or a failed peer is only reported.
+The exit code is 1 if one of our ops failed or was wrong. A failed peer is only reported.
 """
 
 import argparse
@@ -20,9 +20,9 @@ def main() -> int:
         nargs="+",
         default=["*"],
         metavar="NAME",
-        help="groups (inference, embeddings, vision, training, products), ops, cases such as quantize_nvfp4:swizzled, "
-        "host, block, train_step, first_call, or model_ and one of prefill, decode, graphed_decode, training, "
-        "compile and nvfp4_decode; wildcards work",
+        help="groups (inference, embeddings, vision, training, products, decoding), ops, cases such as "
+        "quantize_nvfp4:swizzled, host, block, train_step, first_call, or model_ and one of prefill, decode, "
+        "graphed_decode, training, compile and nvfp4_decode; wildcards work",
     )
     parser.add_argument("--skip", nargs="+", default=[], metavar="NAME", help="leave these out; names as for --only")
     parser.add_argument("--tokens", nargs="+", type=int, default=[LARGE, MEDIUM, SMALL], metavar="N")

@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from benchmarks.results import (
-    CUBLAS,
     OURS,
-    QUACK,
     OpTiming,
     Results,
     Setting,
@@ -15,7 +13,6 @@ from benchmarks.results import (
     settings_of,
     title,
 )
-from benchmarks.targets import Verdict, judge
 
 _SUMMARY_CHARACTERS = 8900
 _SUMMARY_FAILURES, _FAILURE_CHARACTERS = 10, 300
@@ -28,7 +25,7 @@ _INFERENCE_CASES = """\
 Scales are in the row layout unless a case says otherwise; the fused FP8 ops write column scales.
 Block-scaled cases have blocks of 32 unless they name a size. The 128x128, transposed and dual cases round their rows up
 to a multiple of 128. `quantize_nvfp4:mse` meets the peers' plain NVFP4. `fp8_linear` multiplies by a 4096 x 4096 weight
-in cuBLAS, and has no target."""
+in cuBLAS."""
 _OTHER_CASES = """\
 The vision cases name their shape, and `lp_normalize` runs along their channels. p is 2 unless a case says otherwise.
 `l2_normalize_faithful` must have the right bits, and its peers need not. A peer's backward gets what its forward
@@ -37,6 +34,17 @@ _PRODUCT_CASES = """\
 The weights are a layer's four: qkv is 6144 x 4096, out 4096 x 4096, gate-up 28672 x 4096 and down 4096 x 14336. cuBLAS
 gets them in bf16 and quack in its own order, both prepared untimed. With many tokens a product is bound by arithmetic,
 so a copy is no yardstick there."""
+_DECODING_CASES = """\
+A `decode_attention` case is named for its batch and its keys. It has 32 query heads and 8 key heads of 128 unless it
+names another size, and 16 query heads of 256. Ours also applies RoPE and writes the cache, which SDPA's flash and cuDNN
+kernels get done untimed. "Folded heads" passes a group's heads as more queries of one head.
+
+The `fused_linear` cases are a layer's four launches: qkv and gate-up begin with the norm, gate-up ends with SwiGLU, and
+out and down add the residual. "Unfused" runs our `rms_norm`, one `nvfp4_linear` or `F.linear` for each weight, and our
+`swiglu` or an add. "cuBLAS bf16" does so with the weights joined and in bf16, and adds the residual in place.
+
+`sample_tokens` chooses among 128256 logits with a temperature of 0.6, a top-p of 0.9 and, where named, a top-k of 50.
+Our time includes drawing the noise. The peer is the logits warpers of `transformers`, then `torch.multinomial`."""
 _WHOLE_MODEL_METHOD = """\
 `model_nvfp4_decode` is a `LlamaForCausalLM` of LLaMA-3-8B's sizes with random weights, a bf16 head and a batch of 1.
 Each form has a process of its own, and they are timed one after another, as wall-clock medians of 15 rounds.
@@ -46,22 +54,22 @@ The model is a bf16 `LlamaForCausalLM` of LLaMA-3-8B's sizes, with 8 layers, ran
 wall-clock medians of 15 rounds in which the contenders take turns. Logits and gradients are checked first: each must be
 within 1.5 times the stock model's distance from an fp32 run, and FP8's logits within 0.4 of their norm. Compile time is
 one sample, and ours includes importing the CuTe DSL and compiling our kernels."""
+# By how the labels of a layer's four cases begin.
+_LAYERS = {
+    "nvfp4_linear:": "A layer's four products, summed",
+    "fused_linear:nvfp4": "A layer's four launches with NVFP4 weights, summed",
+    "fused_linear:bf16": "A layer's four launches with bf16 weights, summed",
+}
 
 
 def markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    own_notes = {"inference": _INFERENCE_CASES, "products": _PRODUCT_CASES}
+    own_notes = {"inference": _INFERENCE_CASES, "products": _PRODUCT_CASES, "decoding": _DECODING_CASES}
     cases = dict.fromkeys(own_notes.get(timing.group, _OTHER_CASES) for timing in results.ops)
     notes = [_METHOD, *cases] if cases else []
     models = [name for name in results.wall if name.startswith("model_")]
     notes += dict.fromkeys(_WHOLE_MODEL_METHOD if name == "model_nvfp4_decode" else _MODEL_METHOD for name in models)
-    lines = ["\n\n".join([f"# Benchmarks on {results.card}", f"{versions}.", *notes, "## Targets"]), ""]
-    lines += _table(
-        ["Target", "Bound", "Worst", "Outcome", "Missed by"],
-        ([v.target, _bound(v), _number(v.worst, ".3f"), _outcome(v), _misses(v)] for v in judge(results) if v.values),
-    )
-    if layers := _layer_table(results):
-        lines += ["", "## A layer's four products, summed", "", *layers]
+    lines = ["\n\n".join([f"# Benchmarks on {results.card}", f"{versions}.", *notes]), *_layer_tables(results)]
     for group, timings in by_group(results.ops).items():
         for setting in settings_of(timings):
             lines += ["", f"## {group.capitalize()}, {title(setting)}", ""]
@@ -69,8 +77,9 @@ def markdown(results: Results) -> str:
                 ["Op", "Ours", "Copy", "Of copy", "Speedup", "Peers, fastest first", "Scratch bytes"],
                 (_markdown_row(timing) for timing in timings if timing.setting == setting),
             )
-    for heading, items in (("By the wall clock", _wall_lines(results)), ("Not timed", _failure_lines(results))):
-        if items:
+    lists = {"Error of the scale search": _error_lines, "By the wall clock": _wall_lines, "Not timed": _failure_lines}
+    for heading, lines_of in lists.items():
+        if items := lines_of(results):
             lines += ["", f"## {heading}", "", *(f"- {item}" for item in items)]
     return "\n".join(lines) + "\n"
 
@@ -81,27 +90,35 @@ def summary(results: Results) -> str:
     lines = _wall_lines(results) + [line[:_FAILURE_CHARACTERS] for line in failures[:_SUMMARY_FAILURES]]
     if len(failures) > _SUMMARY_FAILURES:
         lines.append(f"{len(failures) - _SUMMARY_FAILURES} more failures are in results.md")
-    lines += [
-        f"{_outcome(v):13}{_number(v.worst, '.3f'):>6} {_bound(v):8} {v.target}" for v in judge(results) if v.values
-    ]
     groups = by_group([timing for timing in results.ops if timing.group != "products"])
-    tables, lines = [line for group in groups.items() for line in _summary_table(*group)], _layer_table(results) + lines
+    tables, lines = (
+        [line for group in groups.items() for line in _summary_table(*group)],
+        _layer_tables(results) + lines,
+    )
     legend = ["Our microseconds, share of copy, speedup over the best peer, that peer (* in place)"] if tables else []
     whole = "\n".join([heading, *legend, *tables, *lines])
     return whole if len(whole) <= _SUMMARY_CHARACTERS else "\n".join([heading, "The times are in results.md", *lines])
 
 
-def _layer_table(results: Results) -> list[str]:
-    layers = layer_times(results.ops)
+def _layer_tables(results: Results) -> list[str]:
+    lines = []
+    for prefix, heading in _LAYERS.items():
+        if layers := layer_times(results.ops, prefix):
+            lines += ["", f"## {heading}", "", *_layer_table(layers)]
+    return lines
+
+
+def _layer_table(layers: dict[Setting, dict[str, float]]) -> list[str]:
     everyone = list(dict.fromkeys(who for times in layers.values() for who in times))
+    peers = [who for who in everyone if who not in (OURS, "copy")]
 
     def row(tokens: Setting, times: dict[str, float]) -> list[str]:
-        speedups = (times[peer] / times[OURS] if {peer, OURS} <= times.keys() else None for peer in (CUBLAS, QUACK))
+        speedups = (times[peer] / times[OURS] if {peer, OURS} <= times.keys() else None for peer in peers)
         cells = [_microseconds(times.get(who)) for who in everyone]
         return [str(tokens), *cells, *(_number(each, ".2f", "x") for each in speedups)]
 
-    header = ["Tokens", *everyone, "Over cuBLAS", "Over quack"]
-    return _table(header, (row(*each) for each in layers.items())) if layers else []
+    header = ["Tokens", *everyone, *(f"Over {peer}" for peer in peers)]
+    return _table(header, (row(*each) for each in layers.items()))
 
 
 def _summary_table(group: str, timings: list[OpTiming]) -> list[str]:
@@ -128,20 +145,6 @@ def _duration(microseconds: float) -> str:
     return f"{microseconds / 1e6:.1f} s" if microseconds >= 1e6 else f"{microseconds:.1f} us"
 
 
-def _bound(verdict: Verdict) -> str:
-    return f"{verdict.relation} {verdict.bound:.3g}"
-
-
-def _outcome(verdict: Verdict) -> str:
-    if len(verdict.values) <= 1:
-        return verdict.outcome
-    return f"{verdict.outcome} {len(verdict.misses) or len(verdict.values)}/{len(verdict.values)}"
-
-
-def _misses(verdict: Verdict) -> str:
-    return ", ".join(f"`{name}` {_number(verdict.values[name], '.3f')}" for name in verdict.misses)
-
-
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
     return [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
 
@@ -165,6 +168,14 @@ def _summary_cell(timing: OpTiming) -> str:
     peer = (timing.best_peer or "").split(" ")[0][:7] + "*" * (timing.best_peer in timing.in_place_peers)
     of_copy, speedup = _number(timing.of_copy, ".0%"), _number(timing.speedup, ".2f", "x")
     return f"{_microseconds(timing.ours):>6} {of_copy:>4} {speedup:>6} {peer}"
+
+
+def _error_lines(results: Results) -> list[str]:
+    return [
+        f"`{timing.label}`, {title(timing.setting)}: {timing.squared_error:.3f} of the plain rule's squared error"
+        for timing in results.ops
+        if timing.squared_error is not None
+    ]
 
 
 def _wall_lines(results: Results) -> list[str]:

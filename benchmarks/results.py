@@ -18,7 +18,7 @@ def label(op: str, variant: str) -> str:
 
 
 def title(setting: Setting) -> str:
-    return f"{setting} tokens" if isinstance(setting, int) else setting
+    return setting if isinstance(setting, str) else "1 token" if setting == 1 else f"{setting} tokens"
 
 
 @dataclass
@@ -67,10 +67,10 @@ def settings_of(timings: list[OpTiming]) -> list[Setting]:
     return sorted({timing.setting for timing in timings}, reverse=True)
 
 
-def layer_times(timings: list[OpTiming]) -> dict[Setting, dict[str, float]]:
-    """By tokens and contender, the sum over a layer's weights. A contender that lacks one of them is left out."""
+def layer_times(timings: list[OpTiming], prefix: str) -> dict[Setting, dict[str, float]]:
+    """By tokens and contender, the sum over the four cases whose labels begin with `prefix`, if it has all four."""
     layers: dict[Setting, dict[str, float]] = {}
-    products = [timing for timing in timings if timing.op == "nvfp4_linear"]
+    products = [timing for timing in timings if timing.label.startswith(prefix)]
     for setting in reversed(settings_of(products)):
         each = [
             ({OURS: t.ours} if t.ours else {}) | t.peers | ({"copy": min(t.copies.values())} if t.copies else {})

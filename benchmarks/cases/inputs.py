@@ -10,6 +10,7 @@ from benchmarks.results import CHANNELS_LAST
 
 DEVICE = "cuda"
 HIDDEN, MLP, Q_HEADS, K_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128
+VOCABULARY = 128256
 
 
 def normal(*shape: int) -> Tensor:
@@ -53,3 +54,15 @@ def rope(tokens: int) -> Tensors:
 def rope_table(tokens: int) -> Tensors:
     q, k, positions, inv_freq = rope(tokens)
     return q, k, *formulas.cos_sin(positions, inv_freq), positions
+
+
+def attention(batch: int, keys: int, tokens: int, heads: int, head_dim: int) -> Tensors:
+    """A joined projection, caches that its tokens fill to the last slot, the lengths, cos and sin."""
+    caches = (normal(batch, K_HEADS, keys, head_dim) for _ in range(2))
+    lengths = torch.full((batch,), keys - tokens, dtype=torch.int32, device=DEVICE)
+    angles = 3 * normal(batch, tokens, head_dim // 2)
+    return normal(batch, tokens, heads + 2 * K_HEADS, head_dim), *caches, lengths, angles.cos(), angles.sin()
+
+
+def logits(rows: int) -> Tensors:
+    return (2 * normal(rows, VOCABULARY),)
