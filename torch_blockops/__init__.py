@@ -56,7 +56,7 @@ from torch_blockops.functional.rope import (
 )
 from torch_blockops.functional.sampling import sample_tokens
 from torch_blockops.models.patch import patch
-from torch_blockops.models.quantize import quantize
+from torch_blockops.quantization.quantize import quantize
 
 __version__ = "0.1.0"
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from torch_blockops.checkpoints.folder import find_folder, first_line, read_json
+from torch_blockops.checkpoints.files import first_line, read_json
 from torch_blockops.checkpoints.load import load
+from torch_blockops.checkpoints.source import Source
 
 # A window's logits are widened this many rows at a time.
 _ROWS = 128
@@ -31,10 +32,14 @@ def compare(
     original: str, quantized: str, text: Path, context: int, device: torch.device, dtype: torch.dtype | None
 ) -> Comparison:
     """Run both models on consecutive windows of the text, in which each token but the first is predicted."""
-    folder, quantized_folder = find_folder(original), find_folder(quantized)
+    source = Source(original)
+    # A wrong name is refused before the first model is loaded.
+    Source(quantized)
+    source.fetch_companions()
+    folder = source.folder
     start, tokens = _tokenize(folder, text)
-    reference = _load_language_model(folder, device, dtype)
-    candidate = _load_language_model(quantized_folder, device, reference.dtype)
+    reference = _load_language_model(original, device, dtype)
+    candidate = _load_language_model(quantized, device, reference.dtype)
     config = reference.config.get_text_config()
     if (size := candidate.config.get_text_config().vocab_size) != config.vocab_size:
         raise ValueError(f"{quantized} has a vocabulary of {size} tokens, but {original} has {config.vocab_size}")
@@ -62,10 +67,10 @@ def _sums(original: Tensor, quantized: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([*losses, (p.exp() * (p - q)).sum(), (p.argmax(-1) == q.argmax(-1)).double().sum()])
 
 
-def _load_language_model(folder: Path, device: torch.device, dtype: torch.dtype | None) -> Any:
-    model = load(folder, device=device, dtype=dtype)
+def _load_language_model(name: str, device: torch.device, dtype: torch.dtype | None) -> Any:
+    model = load(name, device=device, dtype=dtype)
     if not model.can_generate() or model.config.is_encoder_decoder:
-        raise ValueError(f"{folder} holds a {type(model).__name__}, which is not a causal language model")
+        raise ValueError(f"{name} holds a {type(model).__name__}, which is not a causal language model")
     return model
 
 

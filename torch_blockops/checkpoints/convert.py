@@ -13,17 +13,26 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from torch_blockops.checkpoints.folder import companion_files, find_folder, read_json, write_json
-from torch_blockops.checkpoints.schemes import find_scheme
+from torch_blockops.checkpoints import split_experts
+from torch_blockops.checkpoints.assembly import check_whole
+from torch_blockops.checkpoints.companions import companion_files, left_behind
+from torch_blockops.checkpoints.description import quantization_config
+from torch_blockops.checkpoints.file_names import stored_names
+from torch_blockops.checkpoints.files import read_json, write_json
+from torch_blockops.checkpoints.layouts import find_layout
+from torch_blockops.checkpoints.misreadings import misreadings
 from torch_blockops.checkpoints.shards import Shards, ShardWriter
-from torch_blockops.checkpoints.skeleton import build_skeleton, stored_names
-from torch_blockops.models.layer_choice import chosen_layers, layers_left
-from torch_blockops.models.quantize import has_partial_blocks
-from torch_blockops.models.recipes import Recipe, check_weight, recipe_for
+from torch_blockops.checkpoints.skeleton import build_skeleton
+from torch_blockops.checkpoints.source import Source
+from torch_blockops.quantization import report
+from torch_blockops.quantization.formats import NVFP4, format_named
+from torch_blockops.quantization.layer_choice import Choice, choose_layers
+from torch_blockops.quantization.layer_quantizer import LayerQuantizer, check_weight
 from torch_blockops.reference.fp8 import BLOCK
 
 # The CPU's quantizers make many fp32 copies of what they are given, so they get this many values at a time.
 _SLAB_VALUES = 1 << 21
+_NOT_ALL_CACHED = "the Hub is out of reach, and only those of the model's other files that are cached were copied"
 
 
 @dataclass(frozen=True)
@@ -32,88 +41,103 @@ class Conversion:
     bytes_after: int
     # For each quantized layer, the norm of its weight's error over that of its weight.
     errors: dict[str, float]
-    # The layers whose width does not fit the format, with that width.
-    unfit: dict[str, int]
-    has_partial_blocks: bool
+    choice: Choice
+    # The share of the source's bytes that the quantized layers held.
+    share: float
+    not_copied: list[str]
+    warnings: list[str]
 
 
 def convert(
-    source: str, out: Path, format: str, skip: list[str], scale_rule: str | None, device: torch.device
+    model: str, out: Path, format: str, skip: list[str], scale_rule: str | None, device: torch.device
 ) -> Conversion:
-    kind = recipe_for(format, scale_rule)
+    kind = format_named(format, scale_rule)
     _refuse_existing(out)
-    folder = find_folder(source)
-    if find_scheme(folder):
-        raise ValueError(f"{source} is already quantized")
-    skeleton, shards = build_skeleton(folder), Shards(folder)
-    wanted = chosen_layers(skeleton, skip)
-    chosen = {name: layer for name, layer in wanted.items() if layer.in_features % kind.width_multiple == 0}
-    if not chosen:
-        raise ValueError(f"{source} has no torch.nn.Linear that {format} fits and that is not skipped")
-    keys = _weight_keys(skeleton, shards, chosen)
-    recipe = kind(chosen, lambda name: shards.read(keys[name]), scale_rule)
-    config = read_json(folder / "config.json") | {"quantization_config": kind.config(_left(skeleton, shards, keys))}
+    source = Source(model)
+    if find_layout(source):
+        raise ValueError(f"{model} is already quantized")
+    folder, skeleton = source.folder, build_skeleton(source.folder)
+    choice = choose_layers(skeleton, kind, skip)
+    if not choice.layers:
+        message = f"{model} has no torch.nn.Linear that {format} fits and that is not skipped"
+        raise ValueError(". ".join([message, *report.reason_lines(choice.reasons)]))
+    warnings = [] if source.fetch_companions() else [_NOT_ALL_CACHED]
+    companions, shards = companion_files(folder), Shards(source)
+    stored = _stored_layers(skeleton, shards, choice.layers)
+    check_whole(skeleton, source, shards)
+    config = {key: value for key, value in read_json(folder / "config.json").items() if key != "transformers_weights"}
+    config["quantization_config"] = quantization_config(skeleton, kind, stored, shards.shapes)
+    quantizer = LayerQuantizer(kind, scale_rule, choice.joined, lambda name: shards.read(f"{stored[name]}.weight"))
+    layer_names = {f"{each}.weight": name for name, each in stored.items()}
+    splits_experts = kind is NVFP4 and bool(split_experts.modules_in(skeleton))
+    not_copied = left_behind(folder, [*companions, *shards.keys, *folder.glob("*.index.json")])
     with _appearing_whole(out) as partial:
-        for path in companion_files(folder):
-            (copy := partial / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+        for path in companions:
+            (copy := partial / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
         write_json(partial / "config.json", config)
-        errors = _write_shards(shards, partial, recipe, {key: name for name, key in keys.items()}, device)
+        errors = _write_shards(shards, partial, quantizer, layer_names, splits_experts, device)
+    share = sum(map(shards.nbytes, layer_names)) / sum(map(shards.nbytes, shards.shapes))
+    warnings += filter(None, [report.small_share_warning(share)])
     return Conversion(
         bytes_before=sum(path.stat().st_size for path in shards.keys),
-        bytes_after=sum(path.stat().st_size for path in out.glob("*.safetensors")),
+        bytes_after=sum(path.stat().st_size for path in out.glob("model*.safetensors")),
         errors=errors,
-        unfit={name: layer.in_features for name, layer in wanted.items() if name not in chosen},
-        has_partial_blocks=has_partial_blocks(kind, chosen.values()),
+        choice=choice,
+        share=share,
+        not_copied=not_copied,
+        warnings=warnings + misreadings(kind, choice.layers, config["quantization_config"]),
     )
 
 
-def _weight_keys(skeleton: Any, shards: Shards, chosen: dict[str, torch.nn.Linear]) -> dict[str, str]:
-    stored = stored_names(skeleton, shards)
-    keys = {name: f"{stored.get(name, name)}.weight" for name in chosen}
-    for name, key in keys.items():
-        if key not in shards:
+def _stored_layers(skeleton: Any, shards: Shards, layers: dict[str, torch.nn.Linear]) -> dict[str, str]:
+    found = stored_names(skeleton, shards.shapes)
+    stored = {name: found.get(name, name) for name in layers}
+    for name, layer in layers.items():
+        if (key := f"{stored[name]}.weight") not in shards:
             raise ValueError(f"{shards.folder} has no tensor {key}")
         if shards.holds_codes(key):
             raise ValueError(f"{shards.describe(key)} is already quantized")
-        if (came := list(shards.shapes[key])) != (needed := list(chosen[name].weight.shape)):
+        if (came := list(shards.shapes[key])) != (needed := list(layer.weight.shape)):
             raise ValueError(f"{shards.describe(key)} has shape {came}, but must have {needed}")
-    return keys
-
-
-def _left(skeleton: Any, shards: Shards, keys: dict[str, str]) -> list[str]:
-    """Name what stays unquantized as `transformers` does, and as the files do, by which servers go."""
-    matrices = {key for key, shape in shards.shapes.items() if len(shape) == 2 and key.endswith(".weight")}
-    stored = {key.removesuffix(".weight") for key in matrices - set(keys.values())}
-    return layers_left(skeleton, keys) + sorted(stored - dict(skeleton.named_modules()).keys())
+    return stored
 
 
 def _write_shards(
-    shards: Shards, folder: Path, recipe: Recipe, layer_names: dict[str, str], device: torch.device
+    shards: Shards,
+    folder: Path,
+    quantizer: LayerQuantizer,
+    layer_names: dict[str, str],
+    splits_experts: bool,
+    device: torch.device,
 ) -> dict[str, float]:
     writer, errors = ShardWriter(folder, len(shards.keys)), {}
     with tqdm(total=len(shards.shapes), desc="Quantizing", unit="tensor", leave=False, disable=None) as progress:
         for keys in shards.keys.values():
             tensors = {}
             for key in keys:
-                if (name := layer_names.get(key)) is None:
-                    tensors[key] = shards.read(key)
-                else:
+                if (name := layer_names.get(key)) is not None:
                     check_weight(shards.describe(key), weight := shards.read(key))
-                    state, errors[name] = _quantized(recipe, name, weight, device)
+                    state, errors[name] = _quantized(quantizer, name, weight, device)
                     tensors |= {key.removesuffix("weight") + suffix: tensor for suffix, tensor in state.items()}
+                elif splits_experts:
+                    tensors |= split_experts.split(key, shards.read(key))
+                else:
+                    tensors[key] = shards.read(key)
                 progress.update()
             writer.write(tensors)
     return errors
 
 
-def _quantized(recipe: Recipe, name: str, weight: Tensor, device: torch.device) -> tuple[dict[str, Tensor], float]:
+def _quantized(
+    quantizer: LayerQuantizer, name: str, weight: Tensor, device: torch.device
+) -> tuple[dict[str, Tensor], float]:
     """Return the layer's tensors, on the CPU, and its relative error."""
     states, squared_error, squared_norm = [], 0.0, 0.0
     for slab in weight.split(max(_SLAB_VALUES // weight.shape[1] // BLOCK, 1) * BLOCK):
         linear = torch.nn.Linear(slab.shape[1], slab.shape[0], bias=False, device="meta")
         linear.weight = torch.nn.Parameter(slab.to(device), requires_grad=False)
-        layer, exact = recipe.quantized(name, linear), linear.weight.double()
+        layer, exact = quantizer.quantized(name, linear), linear.weight.double()
         squared_error += (layer._decoded_weight(torch.float32) - exact).square_().sum().item()
         squared_norm += exact.square_().sum().item()
         states.append(layer.cpu().state_dict())

@@ -1,5 +1,7 @@
 """The tensors of a checkpoint, in one safetensors file or several."""
 
+import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,24 +9,25 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_blockops.checkpoints.folder import read_json, write_json
+from torch_blockops.checkpoints.files import read_json, write_json
+from torch_blockops.checkpoints.source import Source
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Shards:
     """Reads every header at once, so that a missing or truncated file is found before any work is done."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, source: Source) -> None:
+        self.folder = source.folder
         self.keys: dict[Path, list[str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}
-        for path, listed in _listing(folder).items():
+        for path, listed in _listing(source).items():
             with _opened(path) as file:
                 held = file.keys()
                 if absent := sorted(listed - set(held)):
-                    raise ValueError(f"{path} has no tensor {absent[0]}, though {_INDEX} puts it there")
+                    raise ValueError(f"{path} has no tensor {absent[0]}, though the index puts it there")
                 self.keys[path] = sorted(listed or held)
                 for key in self.keys[path]:
                     header = file.get_slice(key)
@@ -39,6 +42,10 @@ class Shards:
 
     def holds_codes(self, key: str) -> bool:
         return self._dtypes[key] not in ("BF16", "F16", "F32", "F64")
+
+    def nbytes(self, key: str) -> int:
+        bits = re.search(r"\d+", self._dtypes[key])
+        return math.prod(self.shapes[key]) * (int(bits[0]) if bits else 8) // 8
 
     def read(self, key: str) -> Tensor:
         """Return a copy on the CPU. The file is mapped anew each time, so that its pages do not pile up in memory."""
@@ -61,7 +68,7 @@ class ShardWriter:
         from safetensors.torch import save_file
 
         self._written += 1
-        name = _SINGLE if self._count == 1 else f"model-{self._written:05}-of-{self._count:05}.safetensors"
+        name = SINGLE if self._count == 1 else f"model-{self._written:05}-of-{self._count:05}.safetensors"
         try:
             save_file(tensors, self._folder / name, metadata={"format": "pt"})
         except SafetensorError as error:
@@ -71,28 +78,39 @@ class ShardWriter:
         self._files |= dict.fromkeys(tensors, name)
         self._bytes += sum(tensor.nbytes for tensor in tensors.values())
         if self._written == self._count > 1:
-            write_json(self._folder / _INDEX, {"metadata": {"total_size": self._bytes}, "weight_map": self._files})
+            write_json(self._folder / INDEX, {"metadata": {"total_size": self._bytes}, "weight_map": self._files})
 
 
 def _holds_nan(tensor: Tensor) -> bool:
     return any(piece.isnan().any() for piece in tensor.flatten().split(1 << 24))
 
 
-def _listing(folder: Path) -> dict[Path, set[str]]:
-    """Return the files, each with the tensors that the index, if there is one, puts in it."""
-    if (folder / _SINGLE).exists():
-        return {folder / _SINGLE: set()}
-    if not (folder / _INDEX).exists():
-        raise FileNotFoundError(f"{folder} has neither {_SINGLE} nor {_INDEX}; pickled weights are never read")
-    files = read_json(folder / _INDEX).get("weight_map")
+def _listing(source: Source) -> dict[Path, set[str]]:
+    """Return the files that `transformers` would read, each with the tensors that an index puts in it."""
+    config = source.folder / "config.json"
+    if (named := read_json(config).get("transformers_weights")) is None:
+        first = next((path for path in map(source.file, (SINGLE, INDEX)) if path.exists() or path.is_symlink()), None)
+    elif _is_file_name(named) and named.endswith((".safetensors", ".safetensors.index.json")):
+        first = source.file(named)
+    else:
+        raise ValueError(f"{config} has transformers_weights {named!r}, which is not a safetensors file beside it")
+    if first is None:
+        raise FileNotFoundError(f"{source.folder} has neither {SINGLE} nor {INDEX}; pickled weights are never read")
+    if first.suffix == ".safetensors":
+        return {first: set()}
+    files = read_json(first).get("weight_map")
     if not isinstance(files, dict) or not files:
-        raise ValueError(f"{folder / _INDEX} has no weight_map")
-    listing: dict[Path, set[str]] = {}
+        raise ValueError(f"{first} has no weight_map")
+    listing: dict[str, set[str]] = {}
     for key, name in files.items():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise ValueError(f"{folder / _INDEX} puts {key} in {name!r}, which is not the name of a file beside it")
-        listing.setdefault(folder / name, set()).add(key)
-    return dict(sorted(listing.items()))
+        if not _is_file_name(name):
+            raise ValueError(f"{first} puts {key} in {name!r}, which is not the name of a file beside it")
+        listing.setdefault(name, set()).add(key)
+    return {path: listing[path.name] for path in source.files(sorted(listing))}
+
+
+def _is_file_name(name: Any) -> bool:
+    return isinstance(name, str) and Path(name).name == name
 
 
 @contextmanager

@@ -11,23 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops.checkpoints.schemes import CALIBRATION_SUFFIXES, Scheme
+from torch_blockops.checkpoints._compat import disregarded_patterns
+from torch_blockops.checkpoints.file_names import stored_names
+from torch_blockops.checkpoints.layouts import CALIBRATION_SUFFIXES, FileLayout
 from torch_blockops.checkpoints.shards import Shards
-from torch_blockops.checkpoints.skeleton import stored_names
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 
 
-def quantized_names(skeleton: Any, shards: Shards, scheme: Scheme) -> dict[str, str]:
+def quantized_names(skeleton: Any, shards: Shards, layout: FileLayout) -> dict[str, str]:
     """Map the name of each quantized layer to its name in the files."""
     suffixes = defaultdict(set)
     for key in shards.shapes:
         stored, _, suffix = key.rpartition(".")
         suffixes[stored].add(suffix)
-    needed = set(scheme.suffixes.values())
-    in_model = {stored: name for name, stored in stored_names(skeleton, shards).items()}
-    # Such as a head that predicts several tokens, which only servers run.
-    unused = skeleton._keys_to_ignore_on_load_unexpected or ()
-    names = {}
+    needed = set(layout.suffixes.values())
+    in_model = {stored: name for name, stored in stored_names(skeleton, shards.shapes).items()}
+    unused, names = disregarded_patterns(skeleton), {}
     for stored, held in suffixes.items():
         if not (held & needed) - {"weight"} and not ("weight" in held and shards.holds_codes(f"{stored}.weight")):
             continue
@@ -43,23 +42,28 @@ def quantized_names(skeleton: Any, shards: Shards, scheme: Scheme) -> dict[str, 
                 "name; quantized experts and embeddings cannot be read"
             )
         names[in_model[stored]] = stored
+    if not names:
+        raise ValueError(
+            f"{next(iter(shards.keys))} holds no quantized layer, though the configuration says {layout.format.name}; "
+            "it may be left from an earlier save"
+        )
     return names
 
 
-def read_layer(shards: Shards, scheme: Scheme, stored: str, linear: torch.nn.Linear) -> QuantizedLinear:
+def read_layer(shards: Shards, layout: FileLayout, stored: str, linear: torch.nn.Linear) -> QuantizedLinear:
     """Return the quantized form of `linear`, on the CPU and without its bias."""
-    if linear.in_features % scheme.recipe.width_multiple:
+    if linear.in_features % layout.format.width_multiple:
         raise ValueError(f"{shards.folder} has {stored} quantized, but its width of {linear.in_features} does not fit")
-    layer = scheme.recipe.layer(linear.in_features, linear.out_features, False, "meta", None)
+    layer = layout.format.layer(linear.in_features, linear.out_features, False, "meta", None)
     state = {}
     for name, empty in layer.state_dict().items():
-        key = f"{stored}.{scheme.suffixes[name]}"
+        key = f"{stored}.{layout.suffixes[name]}"
         state[name] = _checked(shards.describe(key), shards.read(key), empty)
         if name == "weight_global_scale":
             scale, inverse = state[name], state[name].reciprocal()
             if not (scale > 0 and inverse.isfinite()):
                 raise ValueError(f"{shards.describe(key)} is {scale.item()}, but must be a positive, normal number")
-            state[name] = inverse if scheme.inverts_global_scale else scale
+            state[name] = inverse if layout.inverts_global_scale else scale
     layer.load_state_dict(state, assign=True)
     return layer
 

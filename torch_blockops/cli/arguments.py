@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 
 from torch_blockops import __version__
-from torch_blockops.models.recipes import RECIPES, Nvfp4Recipe
+from torch_blockops.quantization.formats import FORMATS, NVFP4
 
 _MODEL = "a folder, or the name of a model on the Hugging Face Hub"
 
@@ -18,7 +18,7 @@ def parser() -> argparse.ArgumentParser:
     quantize = commands.add_parser("quantize", help=summary, description=summary)
     quantize.add_argument("model", metavar="MODEL", help=_MODEL)
     quantize.add_argument("out", metavar="OUT", type=Path, help="the folder to write, which must not exist")
-    quantize.add_argument("--format", required=True, choices=RECIPES)
+    quantize.add_argument("--format", required=True, choices=FORMATS)
     quantize.add_argument(
         "--skip",
         metavar="NAME",
@@ -27,7 +27,7 @@ def parser() -> argparse.ArgumentParser:
         default=[],
         help="layers to leave, each by whole parts of its dotted name, such as down_proj or layers.0",
     )
-    quantize.add_argument("--scale-rule", choices=Nvfp4Recipe.scale_rules, help="for nvfp4 (default: mse)")
+    quantize.add_argument("--scale-rule", choices=NVFP4.scale_rules, help="for nvfp4 (default: mse)")
 
     summary = "print two models' perplexities, their mean KL divergence and their top-1 agreement"
     compare = commands.add_parser("compare", help=summary, description=summary)

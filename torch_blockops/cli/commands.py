@@ -6,8 +6,8 @@ import torch
 
 from torch_blockops.checkpoints.compare import compare
 from torch_blockops.checkpoints.convert import convert
-from torch_blockops.models.quantize import PARTIAL_BLOCKS
-from torch_blockops.models.recipes import RECIPES
+from torch_blockops.quantization import report
+from torch_blockops.quantization.formats import FORMATS
 
 _WORST_SHOWN = 5
 
@@ -17,15 +17,20 @@ def run_quantize(options: Namespace, device: torch.device) -> None:
     before, after = result.bytes_before, result.bytes_after
     print(f"Wrote {options.out}, with {len(result.errors)} layers in {options.format}.")
     print(f"Weights: {_size(before)} before, {_size(after)} after ({after / before:.0%}).")
+    print(report.share_line(result.share))
+    for line in report.reason_lines(result.choice.reasons):
+        print(line)
+    if result.not_copied:
+        print(f"Not copied: {', '.join(result.not_copied)}")
     print("Largest errors, relative to the weight's norm:")
     for name, error in sorted(result.errors.items(), key=lambda item: -item[1])[:_WORST_SHOWN]:
         print(f"  {error:6.2%}  {name}")
-    if result.unfit:
-        print(f"Left unquantized, since their width is not a multiple of {RECIPES[options.format].width_multiple}:")
-        for name, width in result.unfit.items():
-            print(f"  {width:6}  {name}")
-    if result.has_partial_blocks:
-        print(f"Note: {PARTIAL_BLOCKS}.")
+    if result.choice.unfit:
+        print(f"Left unquantized, since their width is not a multiple of {FORMATS[options.format].width_multiple}:")
+        for name, layer in result.choice.unfit.items():
+            print(f"  {layer.in_features:6}  {name}")
+    for warning in result.warnings:
+        print(f"Warning: {warning}.")
 
 
 def run_compare(options: Namespace, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from torch_blockops.cli.arguments import parser
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     if importlib.util.find_spec("transformers") is None:
-        return _fail('this command needs transformers: pip install "transformers>=5"')
+        return _fail('this command needs transformers: pip install "transformers>=5.17"')
     try:
         from torch_blockops.cli.commands import run_compare, run_quantize
 
@@ -53,9 +53,22 @@ def _quiet_libraries() -> Iterator[None]:
 
 @contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """By default SIGTERM unwinds nothing, which would leave the scratch folder behind."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """By default these signals unwind nothing, which would leave the scratch folder behind."""
+    names = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"
+    handlers = {number: signal.getsignal(number) for number in signal.Signals if number.name in names}
+    # One that is ignored, as under nohup, stays so.
+    handlers = {number: handler for number, handler in handlers.items() if handler is not signal.SIG_IGN}
+
+    def interrupt(*_: object) -> None:
+        # A closing terminal sends a second hang-up, which must not cut the removal short.
+        for number in handlers:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in handlers:
+        signal.signal(number, interrupt)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

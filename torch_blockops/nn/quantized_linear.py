@@ -28,6 +28,10 @@ class QuantizedLinear(torch.nn.Module):
         self.register_parameter("bias", zeros)
 
     @classmethod
+    def from_linear(cls, linear: torch.nn.Linear) -> "QuantizedLinear":
+        raise NotImplementedError
+
+    @classmethod
     def _like(cls: type[Layer], linear: torch.nn.Linear) -> Layer:
         """A layer with `linear`'s sizes, mode and a copy of its bias, whose buffers are still to be assigned."""
         layer = cls(linear.in_features, linear.out_features, False, "meta", None)

@@ -1,29 +1,30 @@
-"""The quantized formats that we read, and which of them a checkpoint is in."""
+"""The ways in which files hold our formats, and which of them a checkpoint takes."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch_blockops.checkpoints.folder import read_json
-from torch_blockops.models.recipes import Fp8Recipe, Nvfp4Recipe, Recipe
+from torch_blockops.checkpoints.files import read_json
+from torch_blockops.checkpoints.source import Source
+from torch_blockops.quantization.formats import FP8, NVFP4, Format
 from torch_blockops.reference.fp8 import BLOCK
 
 
 @dataclass(frozen=True)
-class Scheme:
-    recipe: type[Recipe]
+class FileLayout:
+    format: Format
     # For each buffer of our layer, the last part of its name in the files.
     suffixes: dict[str, str]
     # Whether the files hold g, where our layer holds 1/g.
     inverts_global_scale: bool = False
 
 
-_FP8 = Scheme(Fp8Recipe, {name: name for name in ("weight", "weight_scale_inv")})
-_COMPRESSED_TENSORS = Scheme(
-    Nvfp4Recipe, {name: name for name in ("weight_packed", "weight_scale", "weight_global_scale")}
+_FP8 = FileLayout(FP8, {name: name for name in ("weight", "weight_scale_inv")})
+_COMPRESSED_TENSORS = FileLayout(
+    NVFP4, {name: name for name in ("weight_packed", "weight_scale", "weight_global_scale")}
 )
-_MODELOPT = Scheme(
-    Nvfp4Recipe,
+_MODELOPT = FileLayout(
+    NVFP4,
     {"weight_packed": "weight", "weight_scale": "weight_scale", "weight_global_scale": "weight_scale_2"},
     inverts_global_scale=True,
 )
@@ -35,16 +36,21 @@ CALIBRATION_SUFFIXES = frozenset(
 )
 
 
-def find_scheme(folder: Path) -> Scheme | None:
-    """Return None for a checkpoint that is not quantized, and raise for one in a scheme that we do not read."""
+def described_settings(folder: Path) -> dict[str, Any]:
+    """The `quantization_config` in config.json, which is empty if there is none."""
     path = folder / "config.json"
     config = read_json(path)
     settings = _section(path, config, "quantization_config")
-    settings = settings or _section(path, _section(path, config, "text_config"), "quantization_config")
+    return settings or _section(path, _section(path, config, "text_config"), "quantization_config")
+
+
+def find_layout(source: Source) -> FileLayout | None:
+    """Return None for a checkpoint that is not quantized, and raise for one in a scheme that we do not read."""
+    path, settings = source.folder / "config.json", described_settings(source.folder)
     method = settings.get("quant_method")
     # Older releases of ModelOpt describe their scheme only in a file of its own.
-    if method is None and (folder / "hf_quant_config.json").exists():
-        path, method = folder / "hf_quant_config.json", "modelopt"
+    if method is None and source.file("hf_quant_config.json").exists():
+        path, method = source.folder / "hf_quant_config.json", "modelopt"
         settings = _section(path, read_json(path), "quantization")
     elif not settings:
         return None

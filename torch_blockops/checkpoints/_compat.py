@@ -1,0 +1,30 @@
+"""The private names of transformers that reading and writing checkpoints needs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def as_saved(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors as `save_pretrained` would write them. One that is only renamed stays the same object.
+
+    This has no fallback, since a guess at the names would write a file that others misread.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, state)
+
+
+def disregarded_patterns(model: Any) -> list[str]:
+    """Those of tensors that a file may hold for other programs, such as a head that predicts several tokens."""
+    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def saves_only_adapters(model: torch.nn.Module) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def forget_implementations(config: Any) -> None:
+    """A configuration can name a kernel on the Hub in these, which is remote code."""
+    config._attn_implementation = config._experts_implementation = None

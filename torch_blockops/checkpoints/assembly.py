@@ -1,0 +1,76 @@
+"""Has `transformers` make a model of a checkpoint's tensors, and refuses those that do not make the whole of one."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_blockops.checkpoints import split_experts
+from torch_blockops.checkpoints.files import first_line, read_json
+from torch_blockops.checkpoints.layouts import CALIBRATION_SUFFIXES
+from torch_blockops.checkpoints.shards import Shards
+from torch_blockops.checkpoints.source import Source
+from torch_blockops.quantization.hollow import HollowMode, hollow
+
+
+def unquantized_keys(skeleton: Any, shards: Shards, taken: Collection[str]) -> list[str]:
+    """The tensors that go to `transformers`, where our layers have `taken` theirs."""
+    own, keys = skeleton.state_dict(), []
+    for key in shards.shapes:
+        suffix = key.rpartition(".")[2]
+        if key in taken or (taken and suffix in CALIBRATION_SUFFIXES and key not in own):
+            continue
+        # `transformers` would cast the codes and take them for weights.
+        if not taken and suffix in ("weight", "weight_packed") and shards.holds_codes(key):
+            raise ValueError(f"{shards.describe(key)} is quantized, but config.json has no quantization_config")
+        keys.append(key)
+    return keys
+
+
+def assembled(skeleton: Any, source: Source, state: dict[str, Tensor], dtype: torch.dtype) -> Any:
+    """`transformers` renames and ties the tensors, and computes the buffers that no file holds."""
+    folder = source.folder
+    try:
+        if split_experts.modules_in(skeleton):
+            split_experts.stack(state)
+        model, report = type(skeleton).from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict=state,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    # As when one of the experts that are joined into a tensor is missing.
+    except (RuntimeError, KeyError) as error:
+        raise ValueError(f"transformers cannot assemble the tensors in {folder}: {first_line(error)}") from error
+    if report["missing_keys"]:
+        raise ValueError(f"{folder} has no tensor {min(report['missing_keys'])}")
+    if report["mismatched_keys"]:
+        key, came, needed = min(report["mismatched_keys"])
+        raise ValueError(f"{key} in {folder} has shape {list(came)}, but must have {list(needed)}")
+    if model.can_generate():
+        model.generation_config = _generation_config(source)
+    return model
+
+
+def check_whole(skeleton: Any, source: Source, shards: Shards) -> None:
+    """Raise what `load` would for an unquantized checkpoint, but from its headers alone."""
+    keys = unquantized_keys(skeleton, shards, ())
+    with torch.device("cpu"), HollowMode():
+        assembled(skeleton, source, {key: hollow(shards.shapes[key], torch.float32) for key in keys}, torch.float32)
+
+
+def _generation_config(source: Source) -> Any:
+    from transformers import GenerationConfig
+
+    path, parse = source.file("generation_config.json"), GenerationConfig.from_dict
+    if not path.exists() and not path.is_symlink():
+        # Older checkpoints keep these settings among the model's, where its configuration class drops them.
+        path, parse = source.folder / "config.json", GenerationConfig.from_model_config
+    settings = read_json(path)
+    try:
+        return parse(settings)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} has a bad setting: {error}") from error

@@ -1,0 +1,47 @@
+"""What a model's tensors are called in its files, which for some families keep the layout of older releases."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_blockops.checkpoints._compat import as_saved
+from torch_blockops.nn.quantized_linear import QuantizedLinear
+
+
+def _markers(model: Any) -> dict[str, Tensor]:
+    """Meta tensors for the parameters that the model would have if it were not quantized."""
+    shapes = {key: tuple(parameter.shape) for key, parameter in model.named_parameters(remove_duplicate=False)}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, QuantizedLinear):
+            shapes[f"{name}.weight"] = module.out_features, module.in_features
+    return {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+
+
+def saved_shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    """The names and shapes in the files of the model, if it were saved without being quantized."""
+    return {key: tuple(marker.shape) for key, marker in as_saved(model, _markers(model)).items()}
+
+
+def layers_stored_whole(model: Any) -> dict[str, str]:
+    """Map each linear layer to its name in the files, unless they hold its weight split, joined or permuted."""
+    markers = _markers(model)
+    keys = {id(marker): key for key, marker in as_saved(model, dict(markers)).items()}
+    return {
+        name: key.removesuffix(".weight")
+        for name, module in model.named_modules(remove_duplicate=False)
+        if type(module) is torch.nn.Linear or isinstance(module, QuantizedLinear)
+        if (key := keys.get(id(markers.get(f"{name}.weight")), "")).endswith(".weight")
+    }
+
+
+def stored_names(model: Any, keys: Collection[str]) -> dict[str, str]:
+    """Map each linear layer to the name that its tensors have among `keys`, if they are there."""
+    held, saved, names = {key.rpartition(".")[0] for key in keys}, layers_stored_whole(model), {}
+    for name, module in model.named_modules():
+        # Files may also have today's names, or lack the base model's prefix.
+        candidates = name, saved.get(name), name.removeprefix(f"{model.base_model_prefix}.")
+        if type(module) is torch.nn.Linear and (stored := next((each for each in candidates if each in held), None)):
+            names[name] = stored
+    return names

@@ -1,0 +1,56 @@
+"""Names the layers of a checkpoint that `load` reads rightly, but other programs do not."""
+
+from typing import Any
+
+from torch_blockops.quantization.formats import FP8, Format
+from torch_blockops.quantization.report import listed
+from torch_blockops.quantization.siblings import joined_groups
+from torch_blockops.reference.fp8 import BLOCK
+
+
+def misreadings(format: Format, layers: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+    """`layers` are the quantized ones, or the plain ones that they are made from. `settings` describe them."""
+    faults = _fp8_faults(layers, settings) if format is FP8 else _nvfp4_faults(layers)
+    return [
+        f"{fault}: {listed(names)}; open the checkpoint with torch_blockops.load"
+        for fault, names in faults.items()
+        if names
+    ]
+
+
+def _fp8_faults(layers: dict[str, Any], settings: dict[str, Any]) -> dict[str, list[str]]:
+    left, claims_powers = tuple(settings["modules_to_not_convert"]), settings.get("scale_fmt") == "ue8m0"
+    return {
+        "from_pretrained decodes wrongly, or not at all, these FP8 layers whose sizes are not multiples of 128": [
+            name
+            for name, layer in layers.items()
+            if any(size > BLOCK and size % BLOCK for size in (layer.in_features, layer.out_features))
+        ],
+        "servers such as vLLM misplace the scales on joining these FP8 layers, whose rows do not fill blocks of 128": [
+            name
+            for group in joined_groups(layers)
+            if any(layers[each].out_features % BLOCK for each in group[:-1])
+            for name in group
+        ],
+        "from_pretrained may take these FP8 layers for others, with like names, that are not quantized": [
+            name for name in layers if name.startswith(left) or name.endswith(left)
+        ],
+        "scale_fmt is 'ue8m0', but the scales of these layers are not powers of two": [
+            name
+            for name, layer in layers.items()
+            if claims_powers and (layer.weight_scale_inv.frexp().mantissa != 0.5).any()
+        ],
+    }
+
+
+def _nvfp4_faults(layers: dict[str, Any]) -> dict[str, list[str]]:
+    # Layers that are still to be quantized will get one scale.
+    scales = {name: each.weight_global_scale for name, each in layers.items() if hasattr(each, "weight_global_scale")}
+    return {
+        "servers such as vLLM join these NVFP4 layers, and then use only one of their different global scales": [
+            name
+            for group in joined_groups(scales)
+            if len({scales[each].item() for each in group}) > 1
+            for name in group
+        ]
+    }

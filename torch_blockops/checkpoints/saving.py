@@ -1,0 +1,83 @@
+"""Has `save_pretrained` describe the quantized layers that a model holds at that moment. Importing this installs it.
+
+A configuration written beforehand cannot do that. A model does not know that a part of it was quantized, its parts
+share its configuration but have other names, and `transformers` has no hook that runs before the file is written.
+"""
+
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch_blockops.checkpoints import split_experts
+from torch_blockops.checkpoints._compat import saves_only_adapters
+from torch_blockops.checkpoints.description import config_of_layers
+from torch_blockops.checkpoints.file_names import layers_stored_whole
+from torch_blockops.checkpoints.misreadings import misreadings
+from torch_blockops.checkpoints.shards import INDEX, SINGLE
+from torch_blockops.quantization.formats import NVFP4, Format, formats_in
+from torch_blockops.quantization.report import listed
+
+_model_class = sys.modules["transformers.modeling_utils"].PreTrainedModel
+_stock_save = _model_class.save_pretrained
+
+
+@functools.wraps(_stock_save)
+def _save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (formats := formats_in(self)) or saves_only_adapters(self):
+        return _stock_save(self, *args, **kwargs)
+    call = inspect.signature(_stock_save).bind(self, *args, **kwargs)
+    format, layers = formats[0], _saveable_layers(self, formats)
+    settings = config_of_layers(self, format, getattr(self.config, "quantization_config", None))
+    for warning in misreadings(format, layers, settings):
+        warnings.warn(f"blockops: {warning}", stacklevel=2)
+    if format is NVFP4 and split_experts.modules_in(self):
+        state = call.arguments.get("state_dict")
+        items = (self.state_dict() if state is None else state).items()
+        call.arguments["state_dict"] = {key: each for item in items for key, each in split_experts.split(*item).items()}
+    with _described_as(self.config, settings):
+        result = _stock_save(*call.args, **call.kwargs)
+    _warn_if_hidden(Path(call.arguments["save_directory"]))
+    return result
+
+
+def _saveable_layers(model: Any, formats: list[Format]) -> dict[str, Any]:
+    refusal = f"blockops: this {type(model).__name__} cannot be saved, since"
+    if len(formats) > 1:
+        names = " and ".join(format.name for format in formats)
+        raise ValueError(f"{refusal} it has layers in {names}, and a checkpoint has one format")
+    modules = dict(model.named_modules())
+    if wrapped := [name for name, module in modules.items() if "adapter_layer_names" in dir(type(module))]:
+        raise ValueError(f"{refusal} adapters wrap {listed(wrapped)}; save the PEFT model, or unload the adapters")
+    layers = {name: module for name, module in modules.items() if isinstance(module, formats[0].layer)}
+    if rearranged := sorted(layers.keys() - layers_stored_whole(model).keys()):
+        raise ValueError(f"{refusal} transformers would rearrange the codes of {listed(rearranged)}")
+    return layers
+
+
+@contextmanager
+def _described_as(config: Any, settings: dict[str, Any]) -> Iterator[None]:
+    """Only for the while, since the object may be shared with models that hold other layers."""
+    before = vars(config).get("quantization_config")
+    config.quantization_config = settings
+    try:
+        yield
+    finally:
+        config.quantization_config = before
+        if before is None:
+            del config.quantization_config
+
+
+def _warn_if_hidden(folder: Path) -> None:
+    """`transformers` deletes the shards of an earlier save, but not its single file, which every reader prefers."""
+    if (folder / SINGLE).exists() and (folder / INDEX).exists() and any(folder.glob("model-*-of-*.safetensors")):
+        warnings.warn(
+            f"blockops: {folder / SINGLE} is from an earlier save, and hides this one; delete it", stacklevel=3
+        )
+
+
+_model_class.save_pretrained = _save_pretrained

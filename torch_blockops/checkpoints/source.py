@@ -1,0 +1,71 @@
+"""Where a checkpoint comes from: a folder, or a model on the Hub, of which each file is fetched when it is needed."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from torch_blockops.checkpoints import companions
+from torch_blockops.checkpoints.files import first_line
+
+
+class Source:
+    def __init__(self, folder_or_name: str | os.PathLike[str]) -> None:
+        self.folder = path = Path(folder_or_name).expanduser()
+        self._repository: str | None = None
+        if path.is_dir():
+            return
+        if path.exists():
+            raise NotADirectoryError(f"{path} is a file, but must be a model's folder")
+        if not isinstance(folder_or_name, str) or path.is_absolute() or folder_or_name.startswith((".", "~")):
+            raise FileNotFoundError(f"{path} does not exist")
+        from huggingface_hub import hf_hub_download
+
+        self._repository = folder_or_name
+        with self._downloading():
+            # The folder is named for its commit, to which the other files are then held.
+            self.folder = Path(hf_hub_download(folder_or_name, "config.json")).parent
+
+    def file(self, name: str) -> Path:
+        """Return the path of a file, which does not exist if the model has none or, offline, if it is not cached."""
+        if self._repository:
+            from huggingface_hub import errors, hf_hub_download
+
+            with self._downloading(), suppress(errors.EntryNotFoundError):
+                hf_hub_download(self._repository, name, revision=self.folder.name)
+        return self.folder / name
+
+    def files(self, names: Iterable[str]) -> list[Path]:
+        if not self._repository:
+            return [self.folder / name for name in names]
+        from huggingface_hub import errors, snapshot_download
+
+        names = list(names)
+        with self._downloading(), suppress(errors.LocalEntryNotFoundError):
+            snapshot_download(self._repository, revision=self.folder.name, allow_patterns=names)
+        return [self.folder / name for name in names]
+
+    def fetch_companions(self) -> bool:
+        """Return False if the Hub is out of reach, and the cache is known to lack some of them."""
+        if self._repository:
+            from huggingface_hub import errors, snapshot_download
+
+            # The numbered folders are those of sentence-transformers. The ignored ones hold copies for other programs.
+            wanted, copies = [*companions.PATTERNS, "[0-9]*_*/*"], ["original/*", "onnx/*"]
+            with self._downloading():
+                try:
+                    snapshot_download(
+                        self._repository, revision=self.folder.name, allow_patterns=wanted, ignore_patterns=copies
+                    )
+                except errors.LocalEntryNotFoundError:
+                    return False
+        return True
+
+    @contextmanager
+    def _downloading(self) -> Iterator[None]:
+        try:
+            yield
+        # The client's errors have no common base.
+        except Exception as error:
+            reason = first_line(error)
+            raise OSError(f"{self._repository} is not a folder, and cannot be downloaded: {reason}") from error

@@ -1,0 +1,33 @@
+"""The sentences in which `quantize` and the command say what they did."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+
+def listed(names: Iterable[str]) -> str:
+    """Names that differ only in a number, as those of a layer in each block do, are given once with a `*`."""
+    alike = defaultdict(list)
+    for name in names:
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+    return ", ".join(pattern if len(group) > 2 else ", ".join(group) for pattern, group in alike.items())
+
+
+def reason_lines(reasons: dict[str, str]) -> list[str]:
+    by_reason = defaultdict(list)
+    for name, reason in reasons.items():
+        by_reason[reason].append(name)
+    return [f"Left, since {reason}: {listed(names)}" for reason, names in by_reason.items()]
+
+
+def share_line(share: float) -> str:
+    return f"The quantized layers held {share:.1%} of the weights' bytes."
+
+
+def small_share_warning(share: float) -> str | None:
+    if share >= 0.5:
+        return None
+    return (
+        f"only {share:.1%} of the weights' bytes were quantized, which is under half; the rest are in embeddings, "
+        "stacked experts, parts outside the decoder, or layers that were skipped or must stay"
+    )
