@@ -2,7 +2,7 @@
 
 import contextlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -97,6 +97,55 @@ RECORDS_IN_TRANSFORMS = bool(
 )
 
 
+# Attributes that `torch.library` and `torch.fx` rest on themselves, and to which there is no other way.
+
+
 def schema_of(op: Op) -> torch.FunctionSchema:
-    """`torch.library` rests on this attribute too, and there is no other way to it."""
     return op._schema
+
+
+def schemas_of(packet: Any) -> Iterable[torch.FunctionSchema]:
+    return packet._schemas.values()
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def is_erased(node: Any) -> bool:
+    return node._erased
+
+
+# These are slow to import, so each is found when it is first asked for. Without one, only the rules for DTensor, the
+# notice to Inductor or the "blockops" backend is lost.
+
+
+class MissingPrivateName(ImportError):
+    pass
+
+
+_PATTERNS = "FailedMatch", "Ignored", "KeywordArg", "Match", "MatchContext", "MatchResult", "PatternExpr"
+_STRATEGIES = "OpSchema", "OpStrategy", "RuntimeSchemaInfo", "TupleStrategy"
+_ON_DEMAND = {
+    **{name: f"torch._inductor.pattern_matcher:{name}" for name in (*_PATTERNS, "get_mutation_region_id")},
+    **{name: f"torch._inductor.lowering:{name}" for name in ("constrain_to_fake_tensors", "make_fallback")},
+    **{name: f"torch._ops:{name}" for name in ("HigherOrderOperator", "OpOverload", "OpOverloadPacket")},
+    **{name: f"torch.distributed.tensor._op_schema:{name}" for name in _STRATEGIES},
+    "FakeTensor": "torch._subclasses:FakeTensor",
+    "InductorBackend": "torch:_TorchCompileInductorWrapper",
+    "StridedShard": "torch.distributed.tensor.placement_types:_StridedShard",
+    "dynamo_config": "torch._dynamo:config",
+    "expand_to_full_mesh_op_strategy": "torch.distributed.tensor._ops.utils:expand_to_full_mesh_op_strategy",
+    "register_bytecode_hook": "torch._dynamo.convert_frame:register_bytecode_hook",
+    "register_op_strategy": "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator.register_op_strategy",
+    "remove_from_cache": "torch._dynamo.eval_frame:remove_from_cache",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if (found := _find(_ON_DEMAND[name])) is None:
+        raise MissingPrivateName(f"blockops: PyTorch {torch.__version__} has no {_ON_DEMAND[name].replace(':', '.')}")
+    return found

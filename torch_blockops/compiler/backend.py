@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
+from torch_blockops._compat import HigherOrderOperator, InductorBackend, may_have_tangents
 from torch_blockops.compiler.memory import all_nodes, written_storages
 from torch_blockops.compiler.program import Program
 from torch_blockops.compiler.rules import RULES
@@ -18,7 +18,7 @@ from torch_blockops.compiler.rules import RULES
 def bodies(module: GraphModule) -> Iterator[tuple[GraphModule, dict[Node, Node]]]:
     """For each call of a checkpoint or a nested region: its graph, and what is known of that graph's inputs."""
     for node in module.graph.nodes:
-        name = node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else None
+        name = node.target.name() if isinstance(node.target, HigherOrderOperator) else None
         if name in ("tag_activation_checkpoint", "invoke_subgraph"):
             body: Any = module.get_submodule(node.args[0].target)
             # A nested region has several callers.
@@ -27,7 +27,7 @@ def bodies(module: GraphModule) -> Iterator[tuple[GraphModule, dict[Node, Node]]
 
 
 def rewrite(module: GraphModule) -> None:
-    if forward_ad._current_level < 0 and not any(map(_differentiates, all_nodes(module))):
+    if not (may_have_tangents() or any(map(_differentiates, all_nodes(module)))):
         _rewrite(module, Program(module.graph, written_storages(module)))
 
 
@@ -54,7 +54,7 @@ class _Backend:
     def __call__(
         self, module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
     ) -> Any:
-        inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+        inductor = InductorBackend(mode, options, None)
         if inductor.config.get("triton.cudagraphs"):
             self._last_graphed = inductor
         rewrite(module)
@@ -62,7 +62,7 @@ class _Backend:
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this, and it frees the CUDA graphs."""
-        (self._last_graphed or torch._TorchCompileInductorWrapper(None, None, None)).reset()
+        (self._last_graphed or InductorBackend(None, None, None)).reset()
 
 
 backend = _Backend()

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.convert_frame import register_bytecode_hook
 from torch.fx import GraphModule
 
+from torch_blockops._compat import dynamo_config, register_bytecode_hook, remove_from_cache
 from torch_blockops.compiler.backend import bodies, rewrite
 
 
@@ -36,11 +36,11 @@ def count_ops(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
 
     # Dynamo compiles a frame only a few times, and then runs it eagerly. These compiles must neither meet that limit
     # nor count against it later.
-    unlimited = torch._dynamo.config.patch(recompile_limit=2**16, accumulated_recompile_limit=2**16)
+    unlimited = dynamo_config.patch(recompile_limit=2**16, accumulated_recompile_limit=2**16)
     with unlimited, register_bytecode_hook(lambda code, _: traced.append(code)):
         try:
             torch.compile(lambda: model(*args, **kwargs), backend=backend, dynamic=False)()
         finally:
             for code in traced:
-                torch._dynamo.eval_frame.remove_from_cache(code)
+                remove_from_cache(code)
     return dict(sorted(counts.items()))

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor.pattern_matcher import Match, get_mutation_region_id
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_symbols, free_unbacked_symbols
 
+from torch_blockops._compat import Match, get_mutation_region_id, is_erased
 from torch_blockops.compiler.memory import is_plain, tensors
 from torch_blockops.compiler.operations import equal, operation, value
 from torch_blockops.compiler.program import Program, readers
@@ -155,6 +155,6 @@ class Edit:
     def _erase_unused(self, nodes: list[Node]) -> None:
         while nodes:
             node = nodes.pop()
-            if not (node.users or node._erased) and operation(node) and not self.program.is_written(node):
+            if not (node.users or is_erased(node)) and operation(node) and not self.program.is_written(node):
                 nodes += node.all_input_nodes
                 self.program.graph.erase_node(node)

@@ -4,11 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
+from torch_blockops._compat import (
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    schema_of,
+    schemas_of,
+    tree_leaves,
+    version_of,
+)
 from torch_blockops.compiler.operations import value
 
 
@@ -35,7 +43,7 @@ def all_nodes(module: GraphModule) -> Iterator[Node]:
 def written_storages(module: GraphModule) -> set[StorageWeakRef]:
     written = set()
     for node in all_nodes(module):
-        changed = [each for each in tensors(node) if is_plain(each) and (each.is_inference() or each._version > 0)]
+        changed = [each for each in tensors(node) if is_plain(each) and (each.is_inference() or version_of(each) > 0)]
         written |= storages(changed)
         if _may_write_unseen(node):
             written |= storages([node.args, node.kwargs])
@@ -44,8 +52,8 @@ def written_storages(module: GraphModule) -> set[StorageWeakRef]:
 
 def _may_write_unseen(node: Node) -> bool:
     """Tracing a custom op or a Triton kernel need not advance the versions of the tensors that it writes."""
-    if isinstance(node.target, torch._ops.OpOverloadPacket):
-        return any(schema.is_mutable for schema in node.target._schemas.values())
-    if isinstance(node.target, torch._ops.OpOverload):
-        return node.target._schema.is_mutable
-    return isinstance(node.target, torch._ops.HigherOrderOperator) and "mutation" in node.target.name()
+    if isinstance(node.target, OpOverloadPacket):
+        return any(schema.is_mutable for schema in schemas_of(node.target))
+    if isinstance(node.target, OpOverload):
+        return schema_of(node.target).is_mutable
+    return isinstance(node.target, HigherOrderOperator) and "mutation" in node.target.name()

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from torch_blockops._compat import OpOverload, OpOverloadPacket, schema_of
+
 _REQUIRED = object()
 
 
@@ -65,7 +67,7 @@ def operation(node: Any) -> Operation | None:
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return None
     target: Any = node.target
-    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(target, OpOverload | OpOverloadPacket):
         return _our_op(node, getattr(target, "default", target))
     name = (_NAMES if node.op == "call_method" else _FUNCTIONS).get(target)
     if name in _SIGNATURES:
@@ -82,10 +84,10 @@ def input_of(node: Any, names: tuple[str, ...]) -> Any:
 
 
 def _our_op(node: Node, op: Any) -> Operation | None:
-    if getattr(op, "namespace", None) != "blockops" or op._schema.is_mutable:
+    if getattr(op, "namespace", None) != "blockops" or schema_of(op).is_mutable:
         return None
-    signature = {each.name: each.default_value for each in op._schema.arguments}
-    return _bound(node, f"blockops.{op._opname}", signature)
+    signature = {each.name: each.default_value for each in schema_of(op).arguments}
+    return _bound(node, op.name().replace("::", "."), signature)
 
 
 def _bound(node: Node, name: str, signature: dict[str, Any]) -> Operation | None:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch._inductor.pattern_matcher import MatchContext, MatchResult, PatternExpr
 
+from torch_blockops._compat import MatchContext, MatchResult, PatternExpr
 from torch_blockops.compiler.memory import is_plain, storages
 from torch_blockops.compiler.operations import RESHAPES, VIEWS, equal, input_of, value
 from torch_blockops.compiler.patterns import NO_MATCH, Op, Widened, continued

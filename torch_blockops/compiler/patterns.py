@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor.pattern_matcher import FailedMatch, Match, MatchContext, MatchResult, PatternExpr
 from torch.fx import Node
 
+from torch_blockops._compat import FailedMatch, Match, MatchContext, MatchResult, PatternExpr
 from torch_blockops.compiler.memory import is_plain
 from torch_blockops.compiler.operations import CASTS, input_of, operation, value
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch._inductor.pattern_matcher import Match, PatternExpr
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from torch_blockops._compat import Match, PatternExpr
 from torch_blockops.compiler.memory import is_plain, storages
 from torch_blockops.compiler.operations import operation, value
 

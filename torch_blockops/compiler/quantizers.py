@@ -6,8 +6,9 @@ from torch.fx import Node
 
 from torch_blockops.compiler.operations import Operation, operation
 from torch_blockops.compiler.program import Program
+from torch_blockops.ops.formats import FORMATS
 
-_NAMES = [f"blockops.quantize_{name}" for name in ("fp8", "nvfp4", "mxfp4", "mxfp8")]
+_NAMES = [f"blockops.quantize_{format.name}" for format in FORMATS]
 
 
 def quantizers(program: Program) -> Iterator[tuple[Node, Operation]]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch._inductor.pattern_matcher import KeywordArg, Match, PatternExpr
 from torch.fx import Node
 
+from torch_blockops._compat import KeywordArg, Match, PatternExpr
 from torch_blockops.compiler.edit import Edit, require
 from torch_blockops.compiler.memory import is_plain
 from torch_blockops.compiler.operations import equal, value

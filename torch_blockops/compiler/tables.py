@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch._inductor.pattern_matcher import KeywordArg, Match
 from torch.fx import Node
 
+from torch_blockops._compat import KeywordArg, Match
 from torch_blockops.compiler.memory import is_plain, storages
 from torch_blockops.compiler.operations import CASTS, VIEWS, equal, operation, value
 from torch_blockops.compiler.pairs import joined

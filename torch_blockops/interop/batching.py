@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_blockops.interop.autocast import with_casts
-from torch_blockops.interop.splits import ROW_RULES, SUM, Arguments, Split, splits, sums_over_rows
-from torch_blockops.ops.registry import CHECKERS, OPS
+from torch_blockops.ops.parallelism import SUM, Arguments, Split, Stack
+from torch_blockops.ops.registry import CHECKERS, DEFINITIONS, Definition
 
 _LIBRARY = torch.library.Library("blockops", "IMPL")
 
@@ -19,34 +19,19 @@ _Results = tuple[tuple[Tensor, ...], tuple[Any, ...]]
 class _Batch:
     """`call` is one sample's, and `batched` holds the tensors that vary, with the batch first."""
 
-    def __init__(self, size: int, call: Arguments, batched: dict[str, Tensor]) -> None:
-        self.size, self.call, self.batched = size, call, batched
+    def __init__(self, definition: Definition, size: int, call: Arguments, batched: dict[str, Tensor]) -> None:
+        self.definition, self.size, self.call, self.batched = definition, size, call, batched
 
     def run(self) -> _Results:
-        if self._can_lead():
-            return self._as_leading_dimension()
-        if usable := [split for split in splits(self.call) if self._can_join(split)]:
+        parallelism = self.definition.parallelism
+        if (stack := parallelism.stack(self.call)) and self._can_stack(stack):
+            return self._run({name: self._stacked(name) for name in stack.inputs} | dict(stack.changes)), stack.outputs
+        if usable := [split for split in parallelism.splits(self.call) if self._can_join(split)]:
             return self._joined(min(usable, key=lambda split: len(split.inputs)))
         return self._one_by_one()
 
-    def _can_lead(self) -> bool:
-        call = self.call
-        return (
-            call.name in ROW_RULES
-            and self.batched.keys().isdisjoint(call.shared_by_rows)
-            and self.batched.keys() >= set(call.mutated)
-            and not sums_over_rows(call)
-            # Scales that have one dimension for all the rows cannot take another.
-            and call.get("scale_layout", "row") == "row"
-            and ("x_scales" not in call or call["x_scales"].ndim == len(call.shape))
-        )
-
-    def _as_leading_dimension(self) -> _Results:
-        changes: dict[str, Any] = {name: self._stacked(name) for name in self.call.row_tensors(0)}
-        if self.call.get("dim", -1) >= 0:
-            changes["dim"] = self.call["dim"] + 1
-        outputs = self._run(changes)
-        return outputs, (0, None) if self.call.name == "_rms_norm_backward" else (0,) * len(outputs)
+    def _can_stack(self, stack: Stack) -> bool:
+        return set(stack.inputs) >= self.batched.keys() >= set(self.call.mutated)
 
     def _can_join(self, split: Split) -> bool:
         return (
@@ -71,7 +56,8 @@ class _Batch:
     def _one_by_one(self) -> _Results:
         for name in self.call.mutated:
             if name not in self.batched:
-                raise ValueError(f"blockops.{self.call.name}: {name} is changed in place, so vmap must map over it")
+                op = self.definition.name
+                raise ValueError(f"blockops.{op}: {name} is changed in place, so vmap must map over it")
         if self.size == 0:
             outputs = tuple(output.unsqueeze(0)[:0] for output in self._run({}))
         else:
@@ -85,24 +71,25 @@ class _Batch:
 
     def _run(self, changes: dict[str, Any]) -> tuple[Tensor, ...]:
         args, kwargs = self.call.replaced(changes)
-        outputs = self.call.op(*args, **kwargs)
+        outputs = self.definition.op(*args, **kwargs)
         return (outputs,) if isinstance(outputs, Tensor) else outputs or ()
 
 
-def _rule(op: torch._ops.OpOverload, info: Any, in_dims: tuple[Any, ...], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+def _rule(definition: Definition, info: Any, in_dims: tuple[Any, ...], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     # The dispatcher comes here before autocast.
-    if args[0] is not None and torch.is_autocast_enabled("cuda" if args[0].is_cuda else "cpu"):
-        args = with_casts(op, args)
-    batched, sample = {}, list(args)
-    for place, dim in enumerate(in_dims):
-        if isinstance(dim, int):
-            tensor = batched[op._schema.arguments[place].name] = args[place].movedim(dim, 0)
-            sample[place] = tensor[0] if info.batch_size else tensor.new_zeros(tensor.shape[1:])
+    whole = Arguments(definition.signature, with_casts(definition, args), kwargs)
+    dims = dict(zip(whole, in_dims, strict=False))
+    for name, elements in whole.elements.items():
+        dims |= zip(elements, dims[name] or (), strict=False)
+    batched = {name: whole[name].movedim(dims[name], 0) for name in whole.tensors if dims.get(name) is not None}
+    sample = {name: each[0] if info.batch_size else each.new_zeros(each.shape[1:]) for name, each in batched.items()}
+    sample_args, sample_kwargs = whole.replaced(sample)
     # The batch could make a bad call look good, as by giving a scalar a row to normalize.
-    CHECKERS[op._opname](*sample, **kwargs)
-    outputs, dims = _Batch(info.batch_size, Arguments(op, sample, kwargs), batched).run()
-    return (outputs[0], dims[0]) if len(outputs) == 1 else (outputs or None, dims or None)
+    CHECKERS[definition.name](*sample_args, **sample_kwargs)
+    call = Arguments(definition.signature, sample_args, sample_kwargs)
+    outputs, out_dims = _Batch(definition, info.batch_size, call, batched).run()
+    return (outputs[0], out_dims[0]) if len(outputs) == 1 else (outputs or None, out_dims or None)
 
 
-for _op in OPS:
-    torch.library.register_vmap(_op, functools.partial(_rule, _op), lib=_LIBRARY)
+for _definition in DEFINITIONS:
+    torch.library.register_vmap(_definition.op, functools.partial(_rule, _definition), lib=_LIBRARY)

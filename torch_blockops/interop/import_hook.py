@@ -2,7 +2,18 @@
 
 import importlib
 import sys
+import warnings
 from typing import Any, NamedTuple
+
+from torch_blockops._compat import MissingPrivateName
+
+
+def _follow(follower: str) -> None:
+    try:
+        importlib.import_module(follower)
+    except MissingPrivateName as error:
+        # The import that led here is the program's own, and must not fail on our account.
+        warnings.warn(f"{error}, so {follower} is off", stacklevel=1)
 
 
 class _Loader(NamedTuple):
@@ -15,7 +26,7 @@ class _Loader(NamedTuple):
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.original
         self.original.exec_module(module)
-        importlib.import_module(self.follower)
+        _follow(self.follower)
 
 
 class _Finder(NamedTuple):
@@ -33,7 +44,7 @@ class _Finder(NamedTuple):
 
 def import_after(leader: str, follower: str) -> None:
     if sys.modules.get(leader):
-        importlib.import_module(follower)
+        _follow(follower)
     elif (finder := _Finder(leader, follower)) not in sys.meta_path:
         # It is never removed, since another thread may be walking the list.
         sys.meta_path.insert(0, finder)

@@ -3,9 +3,8 @@
 PyTorch 2.11 then prints the op's whole ancestry into a string, in time that doubles with every layer before it.
 """
 
-from torch._inductor.lowering import constrain_to_fake_tensors, make_fallback
+from torch_blockops._compat import constrain_to_fake_tensors, make_fallback
+from torch_blockops.ops.registry import DEFINITIONS
 
-from torch_blockops.ops.registry import OPS
-
-for _op in OPS:
-    make_fallback(_op, layout_constraint=constrain_to_fake_tensors)
+for _definition in DEFINITIONS:
+    make_fallback(_definition.op, layout_constraint=constrain_to_fake_tensors)

@@ -15,7 +15,6 @@ from torch_blockops.ops import (  # noqa: F401
     nvfp4_linear,
     pool,
     qk_norm_rope,
-    quantizers,
     rope,
     sampling,
 )

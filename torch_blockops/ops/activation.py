@@ -1,26 +1,31 @@
 import functools
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from torch_blockops.ops import checks
+from torch_blockops.ops import casts, checks
+from torch_blockops.ops.parallelism import Elements
 from torch_blockops.ops.registry import Backward, Derivative, Gradients, define
 from torch_blockops.ops.rowwise import KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import activation as reference
 
 
 class Gated(Producer):
-    """SwiGLU, or GeGLU for the ops of that name. Only the first is fused with the quantizers."""
+    """SwiGLU. GeGLU derives from it, and is not fused with the quantizers."""
 
     name = "swiglu"
     tensor_arguments = ("Tensor gate", "Tensor up")
     lead_name = "gate"
+    parallelism = Elements("gate", "up")
+    autocast = casts.widen_pair
+    gelu: ClassVar[bool] = False
 
     def __init__(self, op: str, gate: Tensor, up: Tensor) -> None:
         self._set_lead(op, gate)
         checks.alike(op, "up", up, "gate", gate)
-        self.up, self.gelu = up, "geglu" in op
+        self.up = up
 
     def reference(self) -> tuple[Tensor, ...]:
         return (reference.gated(self.lead, self.up, self.gelu),)
@@ -36,6 +41,7 @@ class _GatedBackward(Gated):
     """Its rows are the gate's gradient."""
 
     side_outputs = 1
+    parallelism = Elements("grad_y", "gate", "up")
 
     def __init__(self, op: str, grad_y: Tensor, gate: Tensor, up: Tensor) -> None:
         super().__init__(op, gate, up)
@@ -53,6 +59,14 @@ class _GatedBackward(Gated):
         return ("gated_gradients", self.gelu), (self.lead, self.up, self.grad_y, *side_outputs), ()
 
 
+class _Geglu(Gated):
+    name, gelu = "geglu", True
+
+
+class _GegluBackward(_GatedBackward):
+    gelu = True
+
+
 def _gradients(gelu: bool, needs_grad: Sequence[bool], gate: Tensor, up: Tensor, grad_y: Tensor) -> Gradients:
     if torch.is_grad_enabled():
         return reference.gated_backward(grad_y, gate, up, gelu)
@@ -60,10 +74,20 @@ def _gradients(gelu: bool, needs_grad: Sequence[bool], gate: Tensor, up: Tensor,
     return op.default(grad_y, gate, up)
 
 
-for _name in ("swiglu", "geglu"):
-    define(f"{_name}(Tensor gate, Tensor up) -> Tensor", lambda *args: RowwiseCall(Gated(*args)))
+def _define_pair(forward: type[Gated], backward: type[_GatedBackward]) -> None:
     define(
-        f"_{_name}_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)",
-        lambda *args: RowwiseCall(_GatedBackward(*args)),
-        derivative=Derivative.UNNEEDED,
+        f"{forward.name}(Tensor gate, Tensor up) -> Tensor",
+        lambda *args: RowwiseCall(forward(*args)),
+        parallelism=forward.parallelism,
+        autocast=forward.autocast,
     )
+    define(
+        f"_{forward.name}_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)",
+        lambda *args: RowwiseCall(backward(*args)),
+        derivative=Derivative.UNNEEDED,
+        parallelism=backward.parallelism,
+    )
+
+
+_define_pair(Gated, _GatedBackward)
+_define_pair(_Geglu, _GegluBackward)

@@ -1,11 +1,13 @@
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_blockops import gpu
-from torch_blockops.ops import checks
+from torch_blockops.ops import casts, checks
+from torch_blockops.ops.parallelism import Arguments, Parallelism, Split
 from torch_blockops.ops.registry import Call, define
 from torch_blockops.reference import attention as reference
 from torch_blockops.reference.norm import rms_norm
@@ -173,10 +175,27 @@ class _DecodeAttention(Call):
         return attention.launch(tensors, options)
 
 
+class _SequencesOrHeads(Parallelism):
+    def splits(self, call: Arguments) -> Iterator[Split]:
+        by_head = "q", "k", "v", "key_cache", "value_cache"
+        may_be_shared = call.along(0, "lengths", "starts", "cos", "sin")
+        by_sequence = [name for name in may_be_shared if call[name].shape[0] == call.shape[0]]
+        yield Split(call.along(0, *by_head, *by_sequence), (0,))
+        # Equal shares of the key heads keep each group of query heads with its keys.
+        yield Split(call.along(1, *by_head) | call.along(0, "sinks"), (2,), ((call["k"].shape[1], 1),))
+
+
+def _to_the_cache_dtype(args: casts.Args, dtype: torch.dtype) -> casts.Args:
+    """The cache is changed in place, so it is q, k and v that must give way."""
+    return (*casts.cast(args[:3], args[3].dtype), *args[3:]) if casts.is_mixable(args[3]) else args
+
+
 define(
     "decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor lengths, "
     "Tensor? starts=None, Tensor? cos=None, Tensor? sin=None, Tensor? q_weight=None, Tensor? k_weight=None, "
     "Tensor? sinks=None, *, float? scale=None, int? window=None, float? softcap=None, bool? interleaved=None, "
     "float eps=1e-06, float weight_offset=0.0) -> Tensor",
     _DecodeAttention,
+    parallelism=_SequencesOrHeads(),
+    autocast=_to_the_cache_dtype,
 )

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops.ops import checks
+from torch_blockops.ops.formats import BlockFormat
 from torch_blockops.ops.rowwise import Producer
 
 
@@ -19,17 +20,17 @@ def check_scales(
 
 
 class Decoder(Producer):
-    """Makes rows from `data`, in which uint8 holds two values. A row is a whole number of `block`s."""
+    """Makes rows from `data`. A row is a whole number of blocks, unless the format has `partial_blocks`."""
 
     lead_name = "data"
 
     def __init__(
-        self, op: str, data: Tensor, data_dtypes: Sequence[torch.dtype], block: int, dtype: torch.dtype | None
+        self, op: str, data: Tensor, format: BlockFormat, dtype: torch.dtype | None, partial_blocks: bool = False
     ) -> None:
-        checks.dtype(op, "data", data.dtype, data_dtypes)
+        checks.dtype(op, "data", data.dtype, format.data_dtypes)
         checks.has_rows(op, "data", data)
-        packing = 2 if data.dtype is torch.uint8 else 1
-        if data.shape[-1] * packing % block:
+        packing, block = format.packing, format.block
+        if not partial_blocks and data.shape[-1] * packing % block:
             width = "K/2" if packing == 2 else "K"
             raise checks.bad_shape(op, "data", data, f"[..., {width}] with {width} a multiple of {block // packing}")
         self.lead, self.shape = data, (*data.shape[:-1], packing * data.shape[-1])

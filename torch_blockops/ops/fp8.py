@@ -9,18 +9,20 @@ from torch import Tensor
 from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import Decoder, check_scales
+from torch_blockops.ops.formats import FP8
+from torch_blockops.ops.quantizers import FUSED_PRODUCERS, define_quantizers
 from torch_blockops.ops.registry import Call, Derivative, define
 from torch_blockops.ops.rowwise import Encoder, KernelStage, Producer, RowwiseCall, Unchanged
+from torch_blockops.ops.scale_splits import Decoding, Quantizing
 from torch_blockops.reference import fp8 as reference
 from torch_blockops.reference.fp8 import Options
 
-_FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP32_MAX = torch.finfo(torch.float32).max
 
 
 def _checked_options(op: str, name: str, tensor: Tensor, block: str, scale_layout: str, scale_format: str) -> Options:
     checks.option(op, "block", block, ("1x128", "128x128"))
-    checks.option(op, "scale_layout", scale_layout, ("row", "column"))
+    checks.option(op, "scale_layout", scale_layout, FP8.scale_layouts)
     checks.option(op, "scale_format", scale_format, ("fp32", "pow2", "ue8m0"))
     checks.has_rows(op, name, tensor)
     if block == "128x128":
@@ -29,7 +31,7 @@ def _checked_options(op: str, name: str, tensor: Tensor, block: str, scale_layou
 
 
 class Fp8(Encoder):
-    name = "fp8"
+    format = FP8
     tensor_arguments = ()
     keyword_arguments = (
         'str scale_layout="row"',
@@ -53,7 +55,7 @@ class Fp8(Encoder):
         self.options = _checked_options(op, rows.lead_name, rows.lead, block, scale_layout, scale_format)
         if not 0 <= amax_eps <= _FP32_MAX:
             raise checks.bad_value(op, eps_name, amax_eps, "at least 0 and finite in fp32")
-        self.eps, self.data_dtype = amax_eps, checks.dtype_argument(op, dtype, _FP8_DTYPES)
+        self.eps, self.data_dtype = amax_eps, checks.dtype_argument(op, dtype, FP8.data_dtypes)
 
     def allocate(self, rows: Producer) -> tuple[Tensor, ...]:
         return self.allocate_for(rows.lead, rows.shape)
@@ -111,7 +113,7 @@ class _Decoded(Decoder):
         scale_format: str = "fp32",
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(op, data, _FP8_DTYPES, 1, dtype)
+        super().__init__(op, data, FP8, dtype, partial_blocks=True)
         self.scales, self.options = scales, _checked_options(op, "data", data, block, scale_layout, scale_format)
         needed = self.options.scales_shape(data.shape)
         check_scales(op, scales, self.options.scale_dtype, needed, data, **self.options._asdict())
@@ -141,9 +143,13 @@ for _suffix, _transposes in {"": (False,), "_transposed": (True,), "_dual": (Fal
         f"-> ({', '.join(['Tensor, Tensor'] * len(_transposes))})",
         functools.partial(_quantize, _transposes),
         derivative=Derivative.ZERO,
+        parallelism=Quantizing(Unchanged.parallelism, FP8, _transposes),
     )
+# `quantize_fp8`, above, takes more options than its fused forms.
+define_quantizers(Fp8, FUSED_PRODUCERS)
 define(
     f"dequantize_fp8(Tensor data, Tensor scales, *, {_LAYOUT}, ScalarType? dtype=None) -> Tensor",
     lambda *args, **kwargs: RowwiseCall(_Decoded(*args, **kwargs)),
     derivative=Derivative.ZERO,
+    parallelism=Decoding(FP8),
 )

@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_blockops.ops import checks
+from torch_blockops.ops.parallelism import Arguments, Rows, Split, Stack
 from torch_blockops.ops.registry import Call, Derivative, define
 from torch_blockops.reference import fp8 as reference
 from torch_blockops.reference.blocks import ceil_div
@@ -102,8 +104,22 @@ class _Fp8Linear(Call):
         return product.resize_(self.shape), None
 
 
+class _TokensOrOutputs(Rows):
+    """Scales that have one dimension for all the rows keep the tokens together."""
+
+    def splits(self, call: Arguments) -> Iterator[Split]:
+        if call["x_scales"].ndim == len(call.shape):
+            yield from super().splits(call)
+        whole_blocks = ((call["weight"].shape[0], reference.BLOCK),)
+        yield Split({"weight": 0, "weight_scales": 0}, (len(call.shape) - 1,), whole_blocks)
+
+    def stack(self, call: Arguments) -> Stack | None:
+        return super().stack(call) if call["x_scales"].ndim == len(call.shape) else None
+
+
 define(
     "fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None) -> Tensor",
     _Fp8Linear,
     derivative=Derivative.ZERO,
+    parallelism=_TokensOrOutputs("x", "x_scales"),
 )

@@ -1,7 +1,7 @@
 """Products that share an input, with the norm before them and the activation or the residual after them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_blockops import gpu
-from torch_blockops.ops import checks
+from torch_blockops.ops import casts, checks
+from torch_blockops.ops.formats import NVFP4
 from torch_blockops.ops.nvfp4_linear import check_bias, check_nvfp4_weight
+from torch_blockops.ops.parallelism import SUM, Arguments, Rows, Split
 from torch_blockops.ops.registry import Call, Derivative, define
 
 _OPS = torch.ops.blockops
@@ -102,19 +104,30 @@ class _FusedLinear(Call):
     def _product(self, x: Tensor, weight: Tensor, scales: Any, global_scale: Any, bias: Tensor | None) -> Tensor:
         if self.is_nvfp4:
             return _OPS.nvfp4_linear.default(x, weight, scales, global_scale, bias, inverse_global_scale=self.inverse)
-        with torch.autocast(self.device.type, enabled=False):
-            return F.linear(x.contiguous(), weight, None if bias is None else bias.to(x.dtype))
+        return F.linear(x.contiguous(), weight, None if bias is None else bias.to(x.dtype))
 
     def run_on_cuda(self) -> tuple[Any, Any]:
         is_empty = 0 in (math.prod(self.shape), *(matrix[0].numel() for matrix in self.matrices))
         if is_empty or not gpu.runs_kernels(self.device.index) or not gpu.kernels.gemm.takes(self.x, self.matrices):
             return self.reference(), None
         gemm, x, y, norm = gpu.kernels.gemm, self.x, self.allocate(), None
-        if self.norm_weight is not None and gemm.takes_norm(x):
+        if self.norm_weight is not None and gemm.takes_norm(x, self.matrices):
             norm = self.norm_weight, self.eps, self.weight_offset
         else:
             x = self._normalized()
         return y, gemm.launch(x, self.matrices, y, self.inverse, norm, self.activation, self.residual)
+
+
+class _TokensOutputsOrInputs(Rows):
+    def splits(self, call: Arguments) -> Iterator[Split]:
+        last = len(call.shape) - 1
+        yield from super().splits(call)
+        # Of several products side by side, a piece's outputs would not be one run of the whole's.
+        if len(call["weights"]) == 1 or call["activation"]:
+            yield Split(call.along(0, "weights", "scales", "biases") | call.along(last, "residual"), (last,))
+        if not (call["activation"] or call.along(0, "biases", "norm_weight", "residual")):
+            whole_blocks = ((call.shape[-1], NVFP4.block),) if call["scales"] else ()
+            yield Split({"x": last} | call.along(1, "weights", "scales"), (SUM,), whole_blocks)
 
 
 define(
@@ -123,4 +136,7 @@ define(
     "str? activation=None, bool inverse_global_scale=False) -> Tensor",
     _FusedLinear,
     derivative=Derivative.COMPOSED,
+    parallelism=_TokensOutputsOrInputs("x", "residual"),
+    # x, the weights and the residual, as `torch.addmm` casts all three.
+    autocast=casts.as_product(0, 1, 6),
 )

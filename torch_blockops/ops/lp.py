@@ -1,5 +1,5 @@
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_blockops import gpu
 from torch_blockops.ops import checks
+from torch_blockops.ops.parallelism import Arguments, Rows, Stack
 from torch_blockops.ops.registry import Backward, Call, Derivative, Gradients, Outputs, define
 from torch_blockops.reference import lp as reference
 
@@ -69,10 +70,21 @@ def _gradients(p: int, dim: int, eps: float, needs_grad: Sequence[bool], x: Tens
     return (torch.ops.blockops._lp_normalize_backward.default(grad_y, x, p, dim, eps),)
 
 
-define("lp_normalize(Tensor x, int p=2, int dim=-1, *, float eps=0.0) -> Tensor", _LpNormalize)
-define("l2_normalize_faithful(Tensor x, int dim=-1) -> Tensor", _Faithful)
+class _AllButDim(Rows):
+    def free_dims(self, call: Arguments) -> Iterable[int]:
+        return [dim for dim in range(len(call.shape)) if dim != call["dim"] % len(call.shape)]
+
+    def stack(self, call: Arguments) -> Stack:
+        return Stack(self.names, (0,), {"dim": call["dim"] + (call["dim"] >= 0)})
+
+
+define(
+    "lp_normalize(Tensor x, int p=2, int dim=-1, *, float eps=0.0) -> Tensor", _LpNormalize, parallelism=_AllButDim("x")
+)
+define("l2_normalize_faithful(Tensor x, int dim=-1) -> Tensor", _Faithful, parallelism=_AllButDim("x"))
 define(
     "_lp_normalize_backward(Tensor grad_y, Tensor x, int p, int dim, float eps) -> Tensor",
     _LpNormalizeBackward,
     derivative=Derivative.UNNEEDED,
+    parallelism=_AllButDim("grad_y", "x"),
 )

@@ -1,28 +1,30 @@
 import functools
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import Decoder, check_scales
+from torch_blockops.ops.formats import MXFP4, MXFP8, BlockFormat
+from torch_blockops.ops.quantizers import define_quantizers
 from torch_blockops.ops.registry import Derivative, define
 from torch_blockops.ops.rowwise import Encoder, KernelStage, Producer, RowwiseCall
+from torch_blockops.ops.scale_splits import Decoding
 from torch_blockops.reference import mx as reference
-from torch_blockops.reference.scale_layouts import LAYOUTS, stored_shape
+from torch_blockops.reference.scale_layouts import stored_shape
 
 
 class _Mx(Encoder):
     tensor_arguments = ()
     keyword_arguments = ('str scale_layout="row"', 'str scale_rule="floor"')
-    data_dtype: ClassVar[torch.dtype]
-    packing: ClassVar[int]
 
     def __init__(self, op: str, rows: Producer, *, scale_layout: str = "row", scale_rule: str = "floor") -> None:
         checks.whole_blocks(op, rows.lead_name, rows.lead, reference.BLOCK)
-        checks.option(op, "scale_layout", scale_layout, LAYOUTS)
+        checks.option(op, "scale_layout", scale_layout, self.format.scale_layouts)
         checks.option(op, "scale_rule", scale_rule, ("floor", "even", "rceil"))
         self.scale_layout, self.scale_rule = scale_layout, scale_rule
+        (self.data_dtype,), self.packing = self.format.data_dtypes, self.format.packing
 
     def allocate(self, rows: Producer) -> tuple[Tensor, ...]:
         return (
@@ -40,17 +42,17 @@ class _Mx(Encoder):
 
 
 class Mxfp4(_Mx):
-    name, data_dtype, packing = "mxfp4", torch.uint8, 2
+    format = MXFP4
 
 
 class Mxfp8(_Mx):
-    name, data_dtype, packing = "mxfp8", torch.float8_e4m3fn, 1
+    format = MXFP8
 
 
 class _Decoded(Decoder):
     def __init__(
         self,
-        encoder: type[_Mx],
+        format: BlockFormat,
         op: str,
         data: Tensor,
         scales: Tensor,
@@ -58,11 +60,11 @@ class _Decoded(Decoder):
         scale_layout: str = "row",
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(op, data, (encoder.data_dtype,), reference.BLOCK, dtype)
-        checks.option(op, "scale_layout", scale_layout, LAYOUTS)
+        super().__init__(op, data, format, dtype)
+        checks.option(op, "scale_layout", scale_layout, format.scale_layouts)
         needed = stored_shape(self.shape, reference.BLOCK, scale_layout)
         check_scales(op, scales, torch.float8_e8m0fnu, needed, data, scale_layout=scale_layout)
-        self.scales, self.scale_layout, self.packing = scales, scale_layout, encoder.packing
+        self.scales, self.scale_layout, self.packing = scales, scale_layout, format.packing
 
     def reference(self) -> tuple[Tensor, ...]:
         return (reference.dequantize(self.lead, self.scales, self.scale_layout, self.dtype),)
@@ -76,9 +78,11 @@ def _dequantize(*args: Any, **kwargs: Any) -> RowwiseCall:
 
 
 for _encoder in (Mxfp4, Mxfp8):
+    define_quantizers(_encoder)
     define(
-        f'dequantize_{_encoder.name}(Tensor data, Tensor scales, *, str scale_layout="row", ScalarType? dtype=None) '
-        "-> Tensor",
-        functools.partial(_dequantize, _encoder),
+        f'dequantize_{_encoder.format.name}(Tensor data, Tensor scales, *, str scale_layout="row", '
+        "ScalarType? dtype=None) -> Tensor",
+        functools.partial(_dequantize, _encoder.format),
         derivative=Derivative.ZERO,
+        parallelism=Decoding(_encoder.format),
     )

@@ -1,12 +1,13 @@
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from torch_blockops import gpu
-from torch_blockops.ops import checks
+from torch_blockops.ops import casts, checks
+from torch_blockops.ops.parallelism import SUM, Arguments, Rows, Split, Stack
 from torch_blockops.ops.registry import Backward, Call, Derivative, Gradients, Outputs, define
 from torch_blockops.ops.rowwise import KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import norm as reference
@@ -17,6 +18,7 @@ class RmsNorm(Producer):
     tensor_arguments: ClassVar[tuple[str, ...]] = ("Tensor x", "Tensor? weight")
     scalar_arguments = ("float eps=1e-06",)
     keyword_arguments = ("float weight_offset=0.0",)
+    parallelism = Rows("x")
 
     def __init__(
         self, op: str, x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
@@ -49,6 +51,8 @@ class AddRmsNorm(RmsNorm):
     name = "fused_add_rms_norm"
     tensor_arguments = ("Tensor x", "Tensor residual", "Tensor? weight")
     side_outputs = 1
+    parallelism = Rows("x", "residual")
+    autocast = casts.widen_residual
 
     def __init__(self, op: str, x: Tensor, residual: Tensor, *args: Any, **kwargs: Any) -> None:
         super().__init__(op, x, *args, **kwargs)
@@ -130,6 +134,20 @@ class _RmsNormBackward(Call):
         return gpu.kernels.rowwise.norm_backward.launch(*self.arguments, outputs[0], grad_weight)
 
 
+class _RowsAndWeightGradient(Rows):
+    """The second output is a sum over the rows, or is empty."""
+
+    def splits(self, call: Arguments) -> Iterator[Split]:
+        for dim in self.free_dims(call):
+            yield Split(call.along(dim, *self.names), (dim, SUM if self._sums(call) else None))
+
+    def stack(self, call: Arguments) -> Stack | None:
+        return None if self._sums(call) else Stack(call.along(0, *self.names), (0, None))
+
+    def _sums(self, call: Arguments) -> bool:
+        return call["weight_needs_grad"] and call["weight"] is not None
+
+
 def norm_gradients(
     grad_y: Tensor, x: Tensor, weight: Tensor | None, grad_h: Tensor | None, eps: float, offset: float, learns: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -161,14 +179,21 @@ def _add_norm_gradients(
 
 
 _ARGUMENTS = "Tensor? weight=None, float eps=1e-06, *, float weight_offset=0.0"
-define(f"rms_norm(Tensor x, {_ARGUMENTS}) -> Tensor", lambda *args, **kwargs: RowwiseCall(RmsNorm(*args, **kwargs)))
+define(
+    f"rms_norm(Tensor x, {_ARGUMENTS}) -> Tensor",
+    lambda *args, **kwargs: RowwiseCall(RmsNorm(*args, **kwargs)),
+    parallelism=RmsNorm.parallelism,
+)
 define(
     f"fused_add_rms_norm(Tensor x, Tensor residual, {_ARGUMENTS}) -> (Tensor, Tensor)",
     lambda *args, **kwargs: RowwiseCall(AddRmsNorm(*args, **kwargs)),
+    parallelism=AddRmsNorm.parallelism,
+    autocast=AddRmsNorm.autocast,
 )
 define(
     f"fused_add_rms_norm_inplace(Tensor x, Tensor(a!) residual, {_ARGUMENTS}) -> Tensor",
     _AddRmsNormInPlace,
+    parallelism=AddRmsNorm.parallelism,
     out_of_place="fused_add_rms_norm",
 )
 define(
@@ -176,4 +201,5 @@ define(
     "bool weight_needs_grad) -> (Tensor, Tensor)",
     _RmsNormBackward,
     derivative=Derivative.UNNEEDED,
+    parallelism=_RowsAndWeightGradient("grad_y", "x", "grad_h"),
 )

@@ -6,12 +6,13 @@ from torch import Tensor
 from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.decoder import Decoder, check_scales
+from torch_blockops.ops.formats import NVFP4
+from torch_blockops.ops.quantizers import define_quantizers
 from torch_blockops.ops.registry import Call, Derivative, define
 from torch_blockops.ops.rowwise import Encoder, KernelStage, Producer, RowwiseCall
+from torch_blockops.ops.scale_splits import Decoding
 from torch_blockops.reference import nvfp4 as reference
-from torch_blockops.reference.scale_layouts import LAYOUTS, stored_shape
-
-_BLOCK = reference.BLOCK
+from torch_blockops.reference.scale_layouts import stored_shape
 
 
 def check_global_scale(op: str, global_scale: Tensor, lead_name: str, lead: Tensor) -> None:
@@ -23,18 +24,18 @@ def check_global_scale(op: str, global_scale: Tensor, lead_name: str, lead: Tens
 
 def _check_shared_arguments(op: str, rows: Producer, global_scale: Tensor, scale_layout: str) -> None:
     check_global_scale(op, global_scale, rows.lead_name, rows.lead)
-    checks.option(op, "scale_layout", scale_layout, LAYOUTS)
+    checks.option(op, "scale_layout", scale_layout, NVFP4.scale_layouts)
 
 
 class Nvfp4(Encoder):
-    name = "nvfp4"
+    format = NVFP4
     tensor_arguments = ("Tensor global_scale",)
     keyword_arguments = ('str scale_layout="row"', 'str scale_rule="max"')
 
     def __init__(
         self, op: str, rows: Producer, global_scale: Tensor, *, scale_layout: str = "row", scale_rule: str = "max"
     ) -> None:
-        checks.whole_blocks(op, rows.lead_name, rows.lead, _BLOCK)
+        checks.whole_blocks(op, rows.lead_name, rows.lead, NVFP4.block)
         _check_shared_arguments(op, rows, global_scale, scale_layout)
         checks.option(op, "scale_rule", scale_rule, ("max", "mse"))
         self.global_scale, self.scale_layout, self.scale_rule = global_scale, scale_layout, scale_rule
@@ -42,7 +43,7 @@ class Nvfp4(Encoder):
     def allocate(self, rows: Producer) -> tuple[Tensor, ...]:
         return (
             rows.lead.new_empty((*rows.shape[:-1], rows.shape[-1] // 2), dtype=torch.uint8),
-            rows.lead.new_empty(stored_shape(rows.shape, _BLOCK, self.scale_layout), dtype=torch.float8_e4m3fn),
+            rows.lead.new_empty(stored_shape(rows.shape, NVFP4.block, self.scale_layout), dtype=torch.float8_e4m3fn),
         )
 
     def reference(self, rows: Tensor) -> tuple[Tensor, ...]:
@@ -64,9 +65,9 @@ class _Decoded(Decoder):
         dtype: torch.dtype | None = None,
         inverse_global_scale: bool = False,
     ) -> None:
-        super().__init__(op, data, (torch.uint8,), _BLOCK, dtype)
+        super().__init__(op, data, NVFP4, dtype)
         _check_shared_arguments(op, self, global_scale, scale_layout)
-        needed = stored_shape(self.shape, _BLOCK, scale_layout)
+        needed = stored_shape(self.shape, NVFP4.block, scale_layout)
         check_scales(op, scales, torch.float8_e4m3fn, needed, data, scale_layout=scale_layout)
         self.scales, self.global_scale, self.scale_layout = scales, global_scale, scale_layout
         self.inverse = inverse_global_scale
@@ -94,10 +95,12 @@ class _GlobalScale(Call):
         return gpu.kernels.quantize.global_scale.launch(self.x, outputs)
 
 
+define_quantizers(Nvfp4)
 define("nvfp4_global_scale(Tensor x) -> Tensor", _GlobalScale, derivative=Derivative.ZERO)
 define(
     'dequantize_nvfp4(Tensor data, Tensor scales, Tensor global_scale, *, str scale_layout="row", '
     "ScalarType? dtype=None, bool inverse_global_scale=False) -> Tensor",
     lambda *args, **kwargs: RowwiseCall(_Decoded(*args, **kwargs)),
     derivative=Derivative.ZERO,
+    parallelism=Decoding(NVFP4),
 )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_blockops import gpu
-from torch_blockops.ops import checks
+from torch_blockops.ops import casts, checks
 from torch_blockops.ops.nvfp4 import check_global_scale
+from torch_blockops.ops.parallelism import SUM, Arguments, Rows, Split
 from torch_blockops.ops.registry import Backward, Call, Gradients, define
 from torch_blockops.reference import nvfp4 as reference
 from torch_blockops.reference.precision import gradient_dtype
@@ -99,8 +100,19 @@ class _Nvfp4Linear(Call):
         return Backward(functools.partial(_gradients, self.inverse), self.weight)
 
 
+class _TokensOutputsOrInputs(Rows):
+    def splits(self, call: Arguments) -> Iterator[Split]:
+        last = len(call.shape) - 1
+        yield from super().splits(call)
+        yield Split(call.along(0, "data", "scales", "bias"), (last,))
+        if call["bias"] is None:
+            yield Split({"x": last, "data": 1, "scales": 1}, (SUM,), ((call.shape[-1], reference.BLOCK),))
+
+
 define(
     "nvfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor global_scale, Tensor? bias=None, *, "
     "bool inverse_global_scale=False) -> Tensor",
     _Nvfp4Linear,
+    parallelism=_TokensOutputsOrInputs("x"),
+    autocast=casts.as_product(0),
 )

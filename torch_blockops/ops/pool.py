@@ -1,9 +1,11 @@
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from torch_blockops import gpu
 from torch_blockops.ops import checks
+from torch_blockops.ops.parallelism import Arguments, Parallelism, Split
 from torch_blockops.ops.registry import Backward, Call, Outputs, define
 from torch_blockops.reference import pool as reference
 
@@ -61,6 +63,11 @@ class _LpPool(_Pool):
         return Backward(lambda needs_grad, x, grad_y: (reference.lp_backward(grad_y, x, p),), (self.x,))
 
 
-define("global_avg_pool(Tensor x) -> Tensor", _AveragePool)
-define("global_max_pool(Tensor x) -> Tensor", _MaxPool)
-define("global_lp_pool(Tensor x, int p=2) -> Tensor", _LpPool)
+class _BatchAndChannels(Parallelism):
+    def splits(self, call: Arguments) -> Iterator[Split]:
+        return (Split({"x": dim}, (dim,)) for dim in (0, 1))
+
+
+define("global_avg_pool(Tensor x) -> Tensor", _AveragePool, parallelism=_BatchAndChannels())
+define("global_max_pool(Tensor x) -> Tensor", _MaxPool, parallelism=_BatchAndChannels())
+define("global_lp_pool(Tensor x, int p=2) -> Tensor", _LpPool, parallelism=_BatchAndChannels())

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from torch_blockops import gpu
-from torch_blockops.ops import checks
+from torch_blockops.ops import casts, checks
 from torch_blockops.ops.norm import norm_gradients
 from torch_blockops.ops.registry import Backward, Derivative, Gradients, Outputs, define
 from torch_blockops.ops.rope import TableRope, table_gradients, where_used
+from torch_blockops.ops.rope_splits import HeadsOrTokens
 from torch_blockops.reference import norm as reference
 
 _OPS = torch.ops.blockops
@@ -69,6 +70,8 @@ class _QkNormRope(TableRope):
 
 
 class _QkNormRopeBackward(_QkNormRope):
+    turns_back = True
+
     def __init__(self, op: str, grad_q: Tensor, grad_k: Tensor, *args: Any, **kwargs: Any) -> None:
         super().__init__(op, *args, **kwargs)
         checks.alike(op, "grad_q", grad_q, "q", self.q)
@@ -132,10 +135,13 @@ define(
     f"qk_norm_rope({_TENSORS}, Tensor? positions=None, float eps=1e-06, *, bool interleaved, float weight_offset=0.0)"
     " -> (Tensor, Tensor)",
     _QkNormRope,
+    parallelism=HeadsOrTokens(),
+    autocast=casts.widen_pair,
 )
 define(
     f"_qk_norm_rope_backward(Tensor grad_q, Tensor grad_k, {_TENSORS}, Tensor? positions, float eps, *, "
     "bool interleaved, float weight_offset) -> (Tensor, Tensor, Tensor, Tensor)",
     _QkNormRopeBackward,
     derivative=Derivative.UNNEEDED,
+    parallelism=HeadsOrTokens(("grad_q", "q"), ("grad_k", "k")),
 )

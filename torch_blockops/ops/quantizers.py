@@ -1,18 +1,15 @@
-"""Registers `quantize_<format>` and `<producer>_<format>` for every producer and format."""
+"""Composes a format's encoder with every producer, as `quantize_<format>` and `<producer>_<format>`."""
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from torch_blockops.ops.activation import Gated
-from torch_blockops.ops.fp8 import Fp8
-from torch_blockops.ops.mx import Mxfp4, Mxfp8
 from torch_blockops.ops.norm import AddRmsNorm, RmsNorm
-from torch_blockops.ops.nvfp4 import Nvfp4
 from torch_blockops.ops.registry import Backward, Call, Derivative, define
 from torch_blockops.ops.rowwise import Encoder, Producer, RowwiseCall, Unchanged
+from torch_blockops.ops.scale_splits import Quantizing
 
 
 class _Quantizer(RowwiseCall):
@@ -25,7 +22,7 @@ def _schema(producer: type[Producer], encoder: type[Encoder]) -> str:
     positional = (*producer.tensor_arguments, *encoder.tensor_arguments, *producer.scalar_arguments)
     arguments = ", ".join((*positional, "*", *producer.keyword_arguments, *encoder.keyword_arguments))
     returns = ", ".join(["Tensor"] * (2 + producer.side_outputs))
-    return f"{producer.name}_{encoder.name}({arguments}) -> ({returns})"
+    return f"{producer.name}_{encoder.format.name}({arguments}) -> ({returns})"
 
 
 def _call_maker(producer: Any, encoder: Any) -> Callable[..., Call]:
@@ -41,14 +38,17 @@ def _call_maker(producer: Any, encoder: Any) -> Callable[..., Call]:
     return make_call
 
 
-_PRODUCERS: tuple[type[Producer], ...] = Unchanged, RmsNorm, AddRmsNorm, Gated
-_ENCODERS: tuple[type[Encoder], ...] = Nvfp4, Mxfp4, Mxfp8, Fp8
+FUSED_PRODUCERS: tuple[type[Producer], ...] = RmsNorm, AddRmsNorm, Gated
 
-for _producer, _encoder in itertools.product(_PRODUCERS, _ENCODERS):
-    # `quantize_fp8` takes more options than its fused forms, and is registered beside its format.
-    if (_producer, _encoder) != (Unchanged, Fp8):
+
+def define_quantizers(
+    encoder: type[Encoder], producers: Sequence[type[Producer]] = (Unchanged, *FUSED_PRODUCERS)
+) -> None:
+    for producer in producers:
         define(
-            _schema(_producer, _encoder),
-            _call_maker(_producer, _encoder),
-            derivative=Derivative.FORMULA if _producer.side_outputs else Derivative.ZERO,
+            _schema(producer, encoder),
+            _call_maker(producer, encoder),
+            derivative=Derivative.FORMULA if producer.side_outputs else Derivative.ZERO,
+            parallelism=Quantizing(producer.parallelism, encoder.format),
+            autocast=producer.autocast,
         )

@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_blockops import _compat, gpu
+from torch_blockops.ops.casts import Casts
+from torch_blockops.ops.parallelism import Parallelism
 from torch_blockops.ops.replay import MISS, Replayer
 from torch_blockops.ops.signature import Signature
 
 _LIBRARY = torch.library.Library("blockops", "DEF")
-OPS: list[_compat.Op] = []
+DEFINITIONS: list["Definition"] = []
 # By op: makes the `Call` for its arguments.
 CHECKERS: dict[str, Callable[..., "Call"]] = {}
 _REPLAYERS: dict[str, Replayer] = {}
@@ -32,6 +34,17 @@ class Derivative(enum.Enum):
     ZERO = enum.auto()
     # The op is part of a formula that never runs it while autograd records. A tangent can still reach it: that raises.
     UNNEEDED = enum.auto()
+
+
+class Definition(NamedTuple):
+    """What `define` was told, for the rules in `interop` to read."""
+
+    name: str
+    op: _compat.Op
+    signature: Signature
+    parallelism: Parallelism
+    autocast: Casts | None
+    out_of_place: str | None
 
 
 class Backward(NamedTuple):
@@ -131,6 +144,8 @@ def define(
     make_call: Callable[..., Call],
     *,
     derivative: Derivative = Derivative.FORMULA,
+    parallelism: Parallelism | None = None,
+    autocast: Casts | None = None,
     out_of_place: str | None = None,
 ) -> None:
     """Register an op.
@@ -138,14 +153,16 @@ def define(
     Args:
         make_call: takes the op's name and then its arguments, and repeats the schema's defaults.
         derivative: how autograd gets through it. An op that changes an argument refuses autograd instead.
-        out_of_place: the op that such a refusal recommends.
+        parallelism: how DTensor may shard it and vmap may batch it. Without one they gather and loop.
+        autocast: what it casts under autocast. Without one, nothing.
+        out_of_place: the op to recommend when this one cannot work in place.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.blockops, name).default
     signature = Signature(_compat.schema_of(op))
-    declared, mutated = _compat.schema_of(op).arguments, signature.mutated
+    declared, mutated = signature.schema.arguments, signature.mutated
     required = {place: each.name for place, each in enumerate(declared) if str(each.type) == "Tensor"}
-    lists = {place: each.name for place, each in enumerate(declared) if str(each.type) == "List[Tensor]"}
+    lists = {place: declared[place].name for place in signature.tensor_lists}
 
     def bind(*args: Any, **kwargs: Any) -> Call:
         # The dispatcher lets None through as an undefined tensor.
@@ -157,7 +174,7 @@ def define(
                 raise TypeError(f"blockops.{name}: {argument} holds None, but must hold only tensors")
         return make_call(name, *args, **kwargs)
 
-    OPS.append(op)
+    DEFINITIONS.append(Definition(name, op, signature, parallelism or Parallelism(), autocast, out_of_place))
     CHECKERS[name] = bind
 
     replayer = _REPLAYERS[name] = Replayer(signature)

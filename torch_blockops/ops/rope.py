@@ -1,14 +1,15 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from torch_blockops import gpu
-from torch_blockops.ops import checks
+from torch_blockops.ops import casts, checks
 from torch_blockops.ops.registry import Backward, Call, Derivative, Gradients, Outputs, define
+from torch_blockops.ops.rope_splits import HeadsOrTokens
 from torch_blockops.reference import rope as reference
 
 _OPS = torch.ops.blockops
@@ -17,10 +18,12 @@ _OPS = torch.ops.blockops
 class _Rope(Call):
     """What the two sources of angles share."""
 
+    in_place: ClassVar[bool] = False
+    turns_back: ClassVar[bool] = False
+
     def __init__(self, op: str, q: Tensor, k: Tensor, positions: Tensor | None, interleaved: bool) -> None:
         self.op, self.q, self.k, self.positions, self.interleaved = op, q, k, positions, interleaved
-        self.device, self.dtype, self.in_place = q.device, q.dtype, op.endswith("_inplace")
-        self.turns_back = op.endswith("_backward")
+        self.device, self.dtype = q.device, q.dtype
         checks.floating(op, "q", q)
         checks.dtype(op, "k", k.dtype, (self.dtype,))
         shape, k_shape = q.shape, k.shape
@@ -187,6 +190,22 @@ class TableRope(_Rope):
         return Backward(functools.partial(table_gradients, self.interleaved), saved)
 
 
+class _ComputedRopeInPlace(_ComputedRope):
+    in_place = True
+
+
+class _ComputedRopeBackward(_ComputedRope):
+    turns_back = True
+
+
+class _TableRopeInPlace(TableRope):
+    in_place = True
+
+
+class _TableRopeBackward(TableRope):
+    turns_back = True
+
+
 def _both(grad_q: Any, grad_k: Any, q: Any, k: Any) -> tuple[list[Tensor], list[Tensor]]:
     """Stand in for an unused output's gradient, and for its input, with tensors of no heads."""
     if grad_q is None:
@@ -247,19 +266,26 @@ def table_gradients(
     return *where_used(turned_back, grad_q, grad_k), *grad_tables
 
 
-for _name, _call, _arguments in (
-    (
-        "apply_rope",
-        _ComputedRope,
-        "Tensor positions, float base=10000.0, Tensor? inv_freq=None, *, "
-        "bool interleaved=True, int? rotary_dim=None, float scale=1.0",
-    ),
-    ("apply_rope_table", TableRope, "Tensor cos, Tensor sin, Tensor? positions=None, *, bool interleaved"),
-):
-    define(f"{_name}(Tensor q, Tensor k, {_arguments}) -> (Tensor, Tensor)", _call)
-    define(f"{_name}_inplace(Tensor(a!) q, Tensor(b!) k, {_arguments}) -> ()", _call, out_of_place=_name)
-    define(
-        f"_{_name}_backward(Tensor q, Tensor k, {_arguments}) -> (Tensor, Tensor)",
-        _call,
-        derivative=Derivative.UNNEEDED,
-    )
+def _define_forms(name: str, angles: str, plain: type[_Rope], in_place: type[_Rope], backward: type[_Rope]) -> None:
+    rotation = functools.partial(define, parallelism=HeadsOrTokens())
+    pure = f"(Tensor q, Tensor k, {angles}) -> (Tensor, Tensor)"
+    rotation(f"{name}{pure}", plain, autocast=casts.widen_pair)
+    rotation(f"{name}_inplace(Tensor(a!) q, Tensor(b!) k, {angles}) -> ()", in_place, out_of_place=name)
+    rotation(f"_{name}_backward{pure}", backward, derivative=Derivative.UNNEEDED)
+
+
+_define_forms(
+    "apply_rope",
+    "Tensor positions, float base=10000.0, Tensor? inv_freq=None, *, "
+    "bool interleaved=True, int? rotary_dim=None, float scale=1.0",
+    _ComputedRope,
+    _ComputedRopeInPlace,
+    _ComputedRopeBackward,
+)
+_define_forms(
+    "apply_rope_table",
+    "Tensor cos, Tensor sin, Tensor? positions=None, *, bool interleaved",
+    TableRope,
+    _TableRopeInPlace,
+    _TableRopeBackward,
+)

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from torch_blockops import gpu
 from torch_blockops.ops import checks
+from torch_blockops.ops.casts import Casts
+from torch_blockops.ops.formats import BlockFormat
+from torch_blockops.ops.parallelism import Elements, Rows
 from torch_blockops.ops.registry import Backward, Call, Outputs
 
 # A stage's name and options in `cute_kernels.rowwise`, its tensors, and its scalars.
@@ -20,7 +23,6 @@ KernelStage = tuple[tuple[Any, ...], tuple[Tensor | None, ...], tuple[float, ...
 class Stage:
     """The class variables are a stage's share of a fused op's schema. `__init__` takes them in this order."""
 
-    name: ClassVar[str]
     tensor_arguments: ClassVar[tuple[str, ...]]
     scalar_arguments: ClassVar[tuple[str, ...]] = ()
     keyword_arguments: ClassVar[tuple[str, ...]] = ()
@@ -29,6 +31,10 @@ class Stage:
 class Producer(Stage):
     """`lead` is its first tensor, and `shape` and `dtype` are those of the rows that it makes."""
 
+    name: ClassVar[str]
+    # Its own op and its fused quantizers share these two.
+    parallelism: ClassVar[Rows]
+    autocast: ClassVar[Casts | None] = None
     # How many outputs it returns after the encoder's.
     side_outputs: ClassVar[int] = 0
     lead_name: ClassVar[str] = "x"
@@ -67,6 +73,7 @@ class Producer(Stage):
 class Unchanged(Producer):
     name = "quantize"
     tensor_arguments = ("Tensor x",)
+    parallelism = Elements("x")
 
     def __init__(self, op: str, x: Tensor) -> None:
         self._set_lead(op, x)
@@ -80,6 +87,8 @@ class Unchanged(Producer):
 
 class Encoder(Stage):
     """Stores the rows as they are. The number formats derive from it."""
+
+    format: ClassVar[BlockFormat]
 
     def allocate(self, rows: Producer) -> tuple[Tensor, ...]:
         return (rows.allocate_rows(),)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torch_blockops import gpu
 from torch_blockops.ops import checks
+from torch_blockops.ops.parallelism import Rows
 from torch_blockops.ops.registry import Call, Derivative, define
 from torch_blockops.reference import sampling as reference
 
@@ -53,4 +54,5 @@ define(
     "float min_p=0.0) -> Tensor",
     _SampleTokens,
     derivative=Derivative.ZERO,
+    parallelism=Rows("logits", "noise"),
 )

@@ -45,11 +45,13 @@ class Signature:
     """The arguments of one op."""
 
     def __init__(self, schema: torch.FunctionSchema) -> None:
+        self.schema = schema
         self._positional = [each for each in schema.arguments if not each.kwarg_only]
         self._keywords = [each for each in schema.arguments if each.kwarg_only]
         self._floats = {each.name for each in schema.arguments if str(each.type) in ("float", "Optional[float]")}
         self._lists = [place for place, each in enumerate(self._positional) if isinstance(each.type, torch.ListType)]
         self._forms: dict[tuple[Any, ...], Form] = {}
+        self.tensor_lists = [place for place in self._lists if str(self._positional[place].type) == "List[Tensor]"]
         self.mutated = [place for place, each in enumerate(schema.arguments) if each.is_write]
 
     def with_defaults(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from torch_blockops.reference.blocks import ceil_div
 
-LAYOUTS = ("row", "swizzled")
-
 
 def stored_shape(shape: Sequence[int], block: int, layout: str) -> tuple[int, ...]:
     """The shape of the scales of values of this shape."""

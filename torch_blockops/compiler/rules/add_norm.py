@@ -1,9 +1,9 @@
 """A residual add, and the norm of its sum."""
 
 import torch
-from torch._inductor.pattern_matcher import KeywordArg, Match
 from torch.fx import Node
 
+from torch_blockops._compat import KeywordArg, Match
 from torch_blockops.compiler.edit import Edit, attempt, require, require_learning_alike, require_plain_precision
 from torch_blockops.compiler.operations import value
 from torch_blockops.compiler.patterns import Op, Rounded

@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from torch_blockops._compat import schema_of
 from torch_blockops.compiler.edit import Edit, attempt, require
 from torch_blockops.compiler.operations import RESHAPES, Operation, equal, input_of, operation, value
 from torch_blockops.compiler.program import Program, by_output
 from torch_blockops.compiler.quantizers import quantizers
+from torch_blockops.ops.quantizers import FUSED_PRODUCERS
 
-_ROWS = ("x", "residual", "gate", "up")
-_PRODUCERS = [f"blockops.{name}" for name in ("rms_norm", "fused_add_rms_norm", "swiglu")]
+_ROWS = {name for producer in FUSED_PRODUCERS for name in producer.parallelism.names}
+_PRODUCERS = [f"blockops.{producer.name}" for producer in FUSED_PRODUCERS]
 
 
 def apply(program: Program) -> None:
@@ -45,9 +47,9 @@ def _rewrite(edit: Edit, node: Node, quantizer: Operation, steps: list[Node], pr
         options["amax_eps"] = options.pop("eps")
     arguments = producer.arguments | options
     if flattens:
-        arguments |= {name: edit.call(torch.flatten, arguments[name], 0, -2) for name in _ROWS if name in arguments}
+        arguments |= {name: edit.call(torch.flatten, arguments[name], 0, -2) for name in arguments if name in _ROWS}
     name = producer.name.removeprefix("blockops.") + quantizer.name.removeprefix("blockops.quantize")
-    schema = getattr(torch.ops.blockops, name).default._schema
+    schema = schema_of(getattr(torch.ops.blockops, name).default)
     positional = [arguments.pop(each.name) for each in schema.arguments if not each.kwarg_only]
     data, scales, *side_outputs = edit.op(name, *positional, **arguments)
 

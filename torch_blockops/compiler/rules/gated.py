@@ -1,8 +1,8 @@
 """`silu(gate) * up`, and the same with the tanh GELU."""
 
-from torch._inductor.pattern_matcher import KeywordArg, Match
 from torch.fx import Node
 
+from torch_blockops._compat import KeywordArg, Match
 from torch_blockops.compiler.edit import Edit, attempt, require_plain_precision
 from torch_blockops.compiler.operations import value
 from torch_blockops.compiler.patterns import AnyOf, Op, Rounded, Widened

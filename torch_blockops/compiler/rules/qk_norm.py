@@ -3,8 +3,8 @@
 from typing import Any
 
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from torch_blockops._compat import tree_leaves
 from torch_blockops.compiler.edit import Edit, Refusal, attempt, require
 from torch_blockops.compiler.operations import Operation, operation, value
 from torch_blockops.compiler.program import Program, by_output

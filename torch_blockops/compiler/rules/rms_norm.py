@@ -1,9 +1,9 @@
 """`x * rsqrt(mean(x^2) + eps) * weight`, written out or as `F.rms_norm`."""
 
 import torch
-from torch._inductor.pattern_matcher import Ignored, KeywordArg, Match, PatternExpr
 from torch.fx import Node
 
+from torch_blockops._compat import Ignored, KeywordArg, Match, PatternExpr
 from torch_blockops.compiler.edit import Edit, attempt, number, require, require_plain_precision
 from torch_blockops.compiler.operations import operation, value
 from torch_blockops.compiler.patterns import AnyOf, Op, Rounded, Widened, cast_from
