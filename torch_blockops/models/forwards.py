@@ -12,17 +12,33 @@ from torch_blockops.functional.activation import geglu, swiglu
 from torch_blockops.functional.norm import fused_add_rms_norm, rms_norm
 from torch_blockops.functional.rope import apply_rope_table
 from torch_blockops.models.families import Family
+from torch_blockops.models.originals import has_original_forward, is_watched
 
 Forward = Callable[..., Any]
 
-# By the class of `act_fn`.
-_GATED = {"SiLU": swiglu, "SiLUActivation": swiglu, "GELUTanh": geglu, "NewGELUActivation": geglu}
+_GATED = {"swiglu": swiglu, "geglu": geglu}
 
 
-def _is_watched(module: torch.nn.Module) -> bool:
-    """Then it must be called as the stock model calls it. Accelerate hooks a module by replacing its `forward`."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in module.__dict__
+@functools.cache
+def _known_activations() -> dict[str, tuple[Forward, str]]:
+    from transformers import activations
+
+    kinds = {"SiLUActivation": "swiglu", "GELUTanh": "geglu", "NewGELUActivation": "geglu"}
+    classes = {getattr(activations, name): kind for name, kind in kinds.items() if hasattr(activations, name)}
+    classes[torch.nn.SiLU] = "swiglu"
+    return {cls.__name__: (cls.forward, kind) for cls, kind in classes.items() if has_original_forward(cls)}
+
+
+def _gated_op(activation: torch.nn.Module, known: dict[str, tuple[Forward, str]]) -> str | None:
+    entry = known.get(type(activation).__name__)
+    if entry is None or type(activation).forward is not entry[0] or is_watched(activation):
+        return None
+    return entry[1]
+
+
+def gated_op(activation: torch.nn.Module) -> str | None:
+    """The name of our op that computes `activation(gate) * up`, if there is one."""
+    return _gated_op(activation, _known_activations())
 
 
 def _norm(family: Family, stock: Forward) -> Forward:
@@ -38,12 +54,13 @@ def _norm(family: Family, stock: Forward) -> Forward:
 
 
 def _mlp(family: Family, stock: Forward) -> Forward:
+    known = _known_activations()
+
     def forward(self: Any, x: Tensor) -> Tensor:
-        activation = self.act_fn
-        gated = _GATED.get(type(activation).__name__)
-        if gated is None or _is_watched(activation):
+        gated = _gated_op(self.act_fn, known)
+        if gated is None:
             return stock(self, x)
-        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(_GATED[gated](self.gate_proj(x), self.up_proj(x)))
 
     return forward
 
@@ -69,7 +86,7 @@ def _attention(family: Family, stock: Any) -> Forward:
 
 def _layer(family: Family, stock: Forward) -> Forward:
     """Only the first of a layer's two adds is fused. The second makes the layer's output, which callers read."""
-    eps, offset, norms_outputs = family.eps_attribute, family.weight_offset, family.norms_outputs
+    eps, offset, norms_outputs = family.eps_attribute, family.weight_offset, family.wiring.mlp.output_norm is not None
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, attention_mask: Any = None, **kwargs: Any) -> Tensor:
         if args:
@@ -79,7 +96,8 @@ def _layer(family: Family, stock: Forward) -> Forward:
         norm = self.post_attention_layernorm
         if norms_outputs:
             x, norm = norm(x), self.pre_feedforward_layernorm
-        is_ours = getattr(type(norm), "_blockops_family", None) is family and not _is_watched(norm)
+        is_ours = getattr(type(norm), "_blockops_family", None) is family and not is_watched(norm)
+        is_ours = is_ours and type(norm)._blockops_applies()
         if is_ours and x.dtype is hidden_states.dtype is (weight := norm.weight).dtype:
             x, residual = fused_add_rms_norm(x, hidden_states, weight, getattr(norm, eps), weight_offset=offset)
         else:

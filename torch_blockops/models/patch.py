@@ -3,6 +3,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_blockops.generation.entry import set_loop
 from torch_blockops.models import patched
 from torch_blockops.models.families import FAMILIES
 from torch_blockops.models.loss import causal_lm_loss
@@ -11,10 +12,13 @@ from torch_blockops.ops import checks
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def patch(model: Model) -> Model:
+def patch(model: Model, *, generate: bool = True) -> Model:
     """Send a Hugging Face model's norms, RoPE, gated activations and loss through our ops, and return the model.
 
     It knows Llama, Mistral, Qwen2, Qwen3 and Gemma 3. Only this model changes, and its state dict stays as it was.
+
+    Args:
+        generate: whether `model.generate` on a GPU replays a CUDA graph of fused layers, or runs the stock loop.
     """
     checks.module("patch", model)
     bases = {base for module in model.modules() for base in type(module).__mro__}
@@ -26,13 +30,14 @@ def patch(model: Model) -> Model:
         )
     # A subclass may have another `forward`, so only the stock classes themselves are replaced.
     for module in model.modules():
-        if patched.is_stock(stock := type(module)):
-            module.__class__ = patched.subclass(stock.__name__)
+        if patched.is_stock(stock := type(module)) and patched.is_replaceable(stock):
+            module.__class__ = patched.subclass(stock)
             # Accelerate's hooks call the `forward` that they found.
             if getattr(getattr(module, "_old_forward", None), "__func__", None) is stock.forward:
                 module.__dict__["_old_forward"] = types.MethodType(type(module).forward, module)
         if _has_stock_causal_loss(module):
             module.loss_function = causal_lm_loss  # type: ignore[assignment]
+        set_loop(module, generate)
     return model
 
 

@@ -1,0 +1,91 @@
+"""Code that a user has put in the place of `transformers`' own runs, whether that came before or after `patch`."""
+
+import functools
+import pickle
+
+import pytest
+import torch
+from tiny_models import counted_ops, relative_error, tiny, token_ids, transformers
+
+from torch_blockops import patch
+from torch_blockops.models import patched
+
+LLAMA = transformers.models.llama.modeling_llama
+IDS = token_ids("cpu")
+
+
+def halved(function):
+    @functools.wraps(function)
+    def replacement(*args, **kwargs):
+        result = function(*args, **kwargs)
+        return (result[0] / 2, *result[1:]) if isinstance(result, tuple) else result / 2
+
+    return replacement
+
+
+REPLACEMENTS = {
+    "rotation": (LLAMA, "apply_rotary_pos_emb", halved),
+    "another family's": (LLAMA, "rotate_half", lambda _: transformers.models.cohere.modeling_cohere.rotate_half),
+    "attention function": (LLAMA, "eager_attention_forward", halved),
+    "attention": (LLAMA.LlamaAttention, "forward", halved),
+    "norm": (LLAMA.LlamaRMSNorm, "forward", halved),
+    "mlp": (LLAMA.LlamaMLP, "forward", halved),
+    "layer": (LLAMA.LlamaDecoderLayer, "forward", halved),
+    "activation": (type(transformers.activations.ACT2FN["silu"]), "forward", halved),
+}
+
+
+@pytest.fixture
+def first_use(monkeypatch):
+    """Have the subclasses made anew, as in a process that has patched nothing yet."""
+    monkeypatch.setattr(patched, "subclass", functools.cache(patched.subclass.__wrapped__))
+
+
+@pytest.mark.parametrize("name", REPLACEMENTS)
+@pytest.mark.parametrize("order", ["before", "after", "before unpickling"])
+@torch.no_grad()
+def test_a_replacement_is_kept(name, order, monkeypatch, request):
+    ours, stock = (tiny("llama", attn_implementation="eager") for _ in range(2))
+    original = stock(IDS).logits
+    for module in ours.modules():
+        # With `kernels` installed, a model that holds these cannot be unpickled once its rotation is replaced.
+        if (name, order) == ("rotation", "before unpickling") and hasattr(module, "_kernel_funcs"):
+            pytest.skip("the stock model could not be unpickled either")
+    stored = None if order == "before" else pickle.dumps(patch(ours))
+    request.getfixturevalue("first_use")
+    owner, attribute, replace = REPLACEMENTS[name]
+    monkeypatch.setattr(owner, attribute, replace(getattr(owner, attribute)))
+    ours = pickle.loads(stored) if order == "before unpickling" else patch(ours)
+    assert relative_error(stock(IDS).logits, original) > 1e-2
+    assert relative_error(ours(IDS).logits, stock(IDS).logits) < 1e-5
+
+
+def test_our_ops_return_with_the_original(monkeypatch):
+    model = patch(tiny("llama"))
+    with monkeypatch.context() as scope, counted_ops() as meanwhile:
+        scope.setattr(LLAMA, "apply_rotary_pos_emb", halved(LLAMA.apply_rotary_pos_emb))
+        model(IDS)
+    with counted_ops() as afterwards:
+        model(IDS)
+    assert afterwards - meanwhile == {"apply_rope_table": 2}
+
+
+@torch.no_grad()
+def test_a_class_bound_to_a_stock_name_is_not_taken_for_it(monkeypatch, first_use):
+    ours, stock = tiny("llama"), tiny("llama")
+    monkeypatch.setattr(LLAMA, "LlamaRMSNorm", torch.nn.LayerNorm)
+    twin = pickle.loads(pickle.dumps(patch(ours).model.norm))
+    assert isinstance(twin, type(stock.model.norm))
+    assert relative_error(ours(IDS).logits, stock(IDS).logits) < 1e-5
+
+
+@torch.no_grad()
+def test_an_activation_is_not_known_by_its_name_alone():
+    class SiLU(torch.nn.Module):
+        def forward(self, x):
+            return x.tanh()
+
+    ours, stock = patch(tiny("llama")), tiny("llama")
+    for model in (ours, stock):
+        model.model.layers[0].mlp.act_fn = SiLU()
+    assert relative_error(ours(IDS).logits, stock(IDS).logits) < 1e-5

@@ -1,0 +1,69 @@
+"""Tells a library's own code from what a user has put in its place, which must then run as it is."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules import module as torch_module
+
+_LIBRARIES = {"torch", "transformers", "kernels", "peft", "torch_blockops"}
+# They act only while a call collects hidden states or attentions, but stay on the modules afterwards.
+_COLLECTING_HOOKS = "transformers.utils.output_capturing"
+
+
+def _home(function: Any) -> str:
+    """`functools.wraps` copies `__module__`, but not the globals."""
+    if isinstance(function, torch.nn.Module):
+        # With `kernels` installed, `transformers` makes its rotation a module.
+        return type(function).__module__
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def _layers_of(function: Any) -> Iterator[Any]:
+    while function is not None:
+        yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+def is_library_code(function: Any) -> bool:
+    return all(_home(each).partition(".")[0] in _LIBRARIES for each in _layers_of(function))
+
+
+def is_original(function: Any, module: str, qualified_name: str) -> bool:
+    """Another family's function of the same name is a replacement too."""
+    inner = inspect.unwrap(function)
+    name = getattr(inner, "__qualname__", qualified_name)
+    return is_library_code(function) and (_home(inner), name) == (module, qualified_name)
+
+
+def has_original_forward(cls: Any) -> bool:
+    return is_original(cls.forward, cls.__module__, f"{cls.__name__}.forward")
+
+
+def globals_read_by(function: Callable[..., Any]) -> dict[str, Any]:
+    inner = inspect.unwrap(function)
+    return {name: inner.__globals__[name] for name in inner.__code__.co_names if name in inner.__globals__}
+
+
+def has_original_rotation(cls: Any) -> bool:
+    scope = vars(sys.modules[cls.__module__])
+    return all(is_original(scope[name], cls.__module__, name) for name in ("apply_rotary_pos_emb", "rotate_half"))
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    hooks = module._forward_hooks
+    return bool(
+        module._forward_pre_hooks or (hooks and any(_home(each) != _COLLECTING_HOOKS for each in hooks.values()))
+    )
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    """Then it must be called as the stock model calls it. Accelerate hooks a module by replacing its `forward`."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in module.__dict__ or has_global_hooks()
