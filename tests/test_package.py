@@ -11,7 +11,7 @@ from samples import make_inputs
 from verify import verify
 
 import torch_blockops
-from torch_blockops import gpu
+from torch_blockops import __main__, gpu
 
 
 def python(*arguments):
@@ -52,6 +52,35 @@ def test_the_report_names_versions_path_and_cache(monkeypatch, tmp_path):
     assert (f"kernel cache: {tmp_path}\n" if importlib.util.find_spec("cutlass") else "not installed") in report
 
 
+@pytest.mark.parametrize(
+    "pytorch, dsl, driver, words",
+    [
+        (13, 13, (13, 0), []),
+        (12, 12, (12, 9), []),
+        (12, 13, (13, 1), []),
+        (None, 12, None, []),
+        (13, None, (13, 0), []),
+        (13, 12, (13, 0), ["nvidia-cutlass-dsl[cu13]"]),
+        (13, 12, None, ["nvidia-cutlass-dsl[cu13]"]),
+        (12, 12, (12, 8), ["DSL is built for CUDA 12 and needs driver 575.51.03"]),
+        (13, 12, (12, 4), ["PyTorch is built for CUDA 13 and needs driver 580", "only CUDA 12.4"]),
+    ],
+)
+def test_which_versions_of_cuda_go_together(pytorch, dsl, driver, words):
+    found = list(__main__.mismatches(pytorch, dsl, driver))
+    assert len(found) == len(words) and all(map(str.__contains__, found, words))
+
+
+def test_the_report_names_a_mismatch(monkeypatch, capsys):
+    device = pytest.importorskip("cute_kernels.runtime.device")
+    monkeypatch.setattr(device, "compiler_cuda", lambda: (12, 9))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(__main__, "_driver_cuda", lambda: (13, 1))
+    monkeypatch.setattr(sys, "argv", ["torch_blockops"])
+    __main__.main()
+    assert "\nmismatch: PyTorch is built for CUDA 13, but the CuTe DSL has only" in capsys.readouterr().out
+
+
 def test_it_ships_its_types():
     assert (Path(torch_blockops.__file__).parent / "py.typed").exists()
 
@@ -71,6 +100,22 @@ def test_an_unsupported_gpu_warns_once(turing_gpu):
         assert [gpu.runs_kernels(0), gpu.runs_kernels(0)] == [False, False]
     (message,) = [str(warning.message) for warning in caught if "blockops" in str(warning.message)]
     assert "cuda:0 runs the slow PyTorch reference: compute capability 7.5" in message
+
+
+@pytest.mark.parametrize("capability", [(8, 7), (8, 8), (10, 3), (10, 7), (11, 0), (12, 1), (13, 0)])
+def test_a_gpu_takes_the_kernels_just_if_they_compile_for_it(capability, turing_gpu, monkeypatch, tmp_path):
+    from compile_only import cache, kernels_of
+
+    (kernel,) = kernels_of("swiglu", *make_inputs("swiglu", "cpu"), 10 * capability[0] + capability[1])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+    if gpu.obstacle(0) is None:
+        cache._compile(kernel, tmp_path / "kernel.o")
+        return
+    with pytest.raises(Exception, match=kernel.architecture.name):
+        cache._compile(kernel, tmp_path / "kernel.o")
+    with pytest.warns(UserWarning, match="reference: .* cannot compile for compute capability") as caught:
+        assert [gpu.runs_kernels(0), gpu.runs_kernels(0)] == [False, False]
+    assert len(caught) == 1
 
 
 @pytest.mark.gpu

@@ -30,8 +30,11 @@ def obstacle(device_index: int) -> str | None:
     from cute_kernels.runtime import device
 
     major, minor = torch.cuda.get_device_capability(device_index)
+    if major < 8:
+        return f"compute capability {major}.{minor} is below 8.0"
     if device.architecture_of(major, minor) is None:
-        return f"compute capability {major}.{minor} is below 8.0 or unknown to the installed CuTe DSL"
+        libraries = "the installed CuTe DSL, with its libraries for CUDA {}.{},".format(*device.compiler_cuda())
+        return f"{libraries} cannot compile for compute capability {major}.{minor}"
     return None
 
 

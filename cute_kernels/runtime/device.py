@@ -2,6 +2,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cutlass
 import torch
 from cuda.bindings import driver
 from cutlass.base_dsl.enums import Arch
@@ -33,10 +34,19 @@ class Architecture(NamedTuple):
         return self.capability == 90
 
 
+# The DSL lists these whichever CUDA its libraries are for, but needs at least this one to compile for them.
+_LEAST_CUDA = {107: (13, 4)}
+
+
+def compiler_cuda() -> tuple[int, int]:
+    return cutlass.CUDA_VERSION.major, cutlass.CUDA_VERSION.minor
+
+
 def architecture_of(major: int, minor: int) -> Architecture | None:
     """Return None for a GPU that the kernels cannot be compiled for."""
     candidate = Architecture(10 * major + minor)
-    return candidate if major >= 8 and candidate.name in Arch.__members__ else None
+    is_known = candidate.name in Arch.__members__ and compiler_cuda() >= _LEAST_CUDA.get(candidate.capability, (0, 0))
+    return candidate if major >= 8 and is_known else None
 
 
 @functools.cache
