@@ -99,7 +99,7 @@ def test_batch_and_length_cause_no_recompile_of_rope(name, flat):
 @pytest.mark.parametrize("name", CORE_OPS)
 def test_empty(name, device):
     compiled = torch.compile(getattr(torch_blockops, name), backend="aot_eager", fullgraph=True)
-    shape = (3, 4, 0, WIDTH) if name in HEAD_OPS else (3, 0, 2560)
+    shape = (3, 4, 0, WIDTH) if name in HEAD_OPS else shape_for(name, 0) if name == "decode_attention" else (3, 0, 2560)
     assert_compiled_call_equals_eager(compiled, name, *make_inputs(name, device, shape))
 
 
@@ -144,6 +144,28 @@ def test_one_backward_graph_of_the_backward_op_alone_serves_any_rows(name, backw
     (graph,) = backend.bw_graphs
     targets = [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
     assert [t for t in targets if "getitem" not in t] == [f"blockops.{backward}.default"]
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_fused_linear_has_the_gradients_of_its_parts(plain, backend, device):
+    args, kwargs = make_inputs("fused_linear", device, dtype=FP32, plain=plain)
+    x, weights, scales, global_scales, biases, norm_weight, residual = args
+    function = torch_blockops.fused_linear
+    function = torch.compile(function, backend=backend, fullgraph=True) if backend else function
+
+    def parts():
+        rows = torch_blockops.rms_norm(x, norm_weight)
+        product = torch.nn.functional.linear if plain else torch_blockops.nvfp4_linear
+        matrices = zip(*filter(None, (weights, scales, global_scales, biases)), strict=True)
+        return torch_blockops.swiglu(*(product(rows, *matrix) for matrix in matrices)) + residual
+
+    grad = randn(residual.shape, FP32, device)
+    # At first only a tensor inside a list requires grad.
+    for learned in ([biases[1]], [x, *biases, norm_weight, residual, *(weights if plain else ())]):
+        map_tensors(torch.Tensor.requires_grad_, learned)
+        expected = torch.autograd.grad(parts(), learned, grad)
+        torch.testing.assert_close(torch.autograd.grad(function(*args, **kwargs), learned, grad), expected)
 
 
 def test_norm_global_scale_traces_without_a_break():
@@ -222,6 +244,19 @@ def test_inductor_with_e8m0_scales_between_ops(device):
         return scales, torch_blockops.dequantize_block_scaled(*torch_blockops.quantize_block_scaled(y.T), y.shape)
 
     assert_inductor_equals_eager(function, make_inputs("rms_norm", device, (5, 256))[0])
+
+
+def test_inductor_with_a_decoding_step(device):
+    (_, _, _, *attention), kwargs = make_inputs("decode_attention", device)
+    x, *projection = make_inputs("fused_linear", device, outputs=(512, 256, 256), activation=None, residual=False)[0]
+
+    def function(x, projection, attention, noise):
+        qkv = torch_blockops.fused_linear(x * 2, *projection)
+        q, k, v = qkv.view(2, 3, 8, WIDTH).transpose(1, 2).split([4, 2, 2], 1)
+        y = torch_blockops.decode_attention(q, k, v, *attention, **kwargs)
+        return y, attention[0] * 2, torch_blockops.sample_tokens(y.flatten(2)[:, -1], noise, top_k=9)
+
+    assert_inductor_equals_eager(function, (x, projection, attention, torch.rand(2, 4 * WIDTH).to(device)))
 
 
 @pytest.mark.gpu

@@ -66,11 +66,36 @@ def test_autocast_widens_a_mixed_pair(name, given, widened, device):
             getattr(ops, name)(*args, **kwargs)
 
 
-@pytest.mark.parametrize("name, dtype", [*((name, FP32) for name in MUTATED), ("swiglu", FP64)])
+@pytest.mark.parametrize(
+    "name, dtype",
+    [*((name, FP32) for name in MUTATED if name != "decode_attention"), ("swiglu", FP64), ("decode_attention", FP64)],
+)
 def test_autocast_casts_neither_fp64_nor_what_is_changed_in_place(name, dtype, device):
     (first, *rest), kwargs = make_inputs(name, device)
     with torch.autocast(device, BF16), pytest.raises(TypeError, match="has dtype"):
         getattr(ops, name)(first.to(dtype), *rest, **kwargs)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_autocast_gives_fused_linear_its_dtype(plain, dtype, device):
+    args, kwargs = make_inputs("fused_linear", device, dtype=FP32, plain=plain)
+    x, weights, *unchanged, residual = args
+    narrow = [weight.to(dtype) for weight in weights] if plain else weights
+    expected = ops.fused_linear(x.to(dtype), narrow, *unchanged, residual.to(dtype), **kwargs)
+    with torch.autocast(device, dtype):
+        for _ in range(2):
+            assert_same_bits(ops.fused_linear(x, tuple(weights), *unchanged, residual, **kwargs), expected)
+        y = ops.fused_linear(x.requires_grad_(), *args[1:], **kwargs)
+    assert y.dtype == dtype and torch.autograd.grad(y.sum(), x)[0].any()
+
+
+def test_autocast_gives_attention_the_dtype_of_its_cache(device):
+    (q, k, *rest), kwargs = make_inputs("decode_attention", device, dtype=FP16)
+    function = as_function("decode_attention", kwargs)
+    expected = function(q, k, *map_tensors(torch.clone, rest))
+    with torch.autocast(device, BF16):
+        assert_same_bits(function(q.float(), k.float(), *rest), expected)
 
 
 @pytest.mark.parametrize(

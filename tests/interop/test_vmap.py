@@ -5,8 +5,8 @@ import itertools
 import oracles
 import pytest
 import torch
-from samples import MUTATED, OPS, POOLS, make_inputs
-from tensors import FP32, FP64, map_tensors
+from samples import MUTATED, OPS, POOLS, PRODUCTS, make_inputs
+from tensors import FP32, FP64, map_tensors, tensors_in
 from torch.utils._python_dispatch import TorchDispatchMode
 from verify import as_tuple, assert_same_bits
 
@@ -45,9 +45,15 @@ CASES = [
     ("fp8_linear", {}, [{0, 1}]),
     ("fp8_linear", COLUMN, []),
     ("nvfp4_linear", dict(bias=FP32), [{0}, {1}, {2}, {4}, {1, 2}, {1, 4}, {2, 4}, {1, 2, 4}]),
+    ("nvfp4_linear", dict(inverse_global_scale=True), [{0}]),
+    ("fused_linear", dict(dtype=FP32), [{0}, {6}, {0, 6}, {1, 2}, {4}, {1, 2, 4, 6}]),
+    ("fused_linear", dict(dtype=FP32, plain=True, outputs=(16, 8, 8), activation=None), [{0}, {0, 6}]),
+    ("decode_attention", {}, [{3, 4}, {0, 1, 2, 3, 4}, {0, 1, 2, 3, 4, 11}, {*range(9)}]),
+    ("decode_attention", dict(shared=True), [{0, 1, 2, 3, 4}]),
+    ("sample_tokens", dict(top_k=5), [{0}, {1}, {0, 1}]),
 ]
 # Their order of summing may follow the shape.
-INEXACT = (*POOLS, "lp_normalize", "fp8_linear", "nvfp4_linear")
+INEXACT = (*POOLS, "lp_normalize", *PRODUCTS, "decode_attention")
 FLOAT_OPS = ["rms_norm", "fused_add_rms_norm", "swiglu", "geglu", "lp_normalize", *POOLS]
 FLOAT_OPS += ["apply_rope", "apply_rope_table", "qk_norm_rope"]
 
@@ -70,6 +76,11 @@ def as_function(name, kwargs):
     return function
 
 
+def stacked(samples, dim):
+    """Of tensors, or of lists of them."""
+    return list(map(stacked, zip(*samples, strict=True), dim)) if isinstance(dim, list) else torch.stack(samples, dim)
+
+
 def assert_vmap_equals_a_loop(name, samples, kwargs, mapped):
     """Returns how many calls it took. The batch is the second dimension, where there is one."""
     function = as_function(name, kwargs)
@@ -77,10 +88,12 @@ def assert_vmap_equals_a_loop(name, samples, kwargs, mapped):
     expected = [
         torch.stack(each) for each in zip(*(function(*map_tensors(torch.clone, s)) for s in samples), strict=True)
     ]
-    dims = tuple(min(arg.ndim, 1) if i in mapped else None for i, arg in enumerate(samples[0]))
-    args = [each[0] if dim is None else torch.stack(each, dim) for dim, *each in zip(dims, *samples, strict=True)]
+    dims = [
+        map_tensors(lambda t: min(t.ndim, 1), [arg])[0] if i in mapped else None for i, arg in enumerate(samples[0])
+    ]
+    args = [each[0] if dim is None else stacked(each, dim) for dim, *each in zip(dims, *samples, strict=True)]
     with Calls() as calls:
-        actual = torch.vmap(function, dims)(*map_tensors(torch.clone, args))
+        actual = torch.vmap(function, tuple(dims))(*map_tensors(torch.clone, args))
     if name in INEXACT:
         torch.testing.assert_close(actual, tuple(expected), atol=1e-5, rtol=2**-7)
     else:
@@ -91,7 +104,7 @@ def assert_vmap_equals_a_loop(name, samples, kwargs, mapped):
 @pytest.mark.parametrize("name, options, single", CASES, ids=[f"{case[0]}-{i}" for i, case in enumerate(CASES)])
 def test_vmap_over_any_arguments(name, options, single, device):
     samples, (kwargs, *_) = zip(*(make_inputs(name, device, **options) for _ in range(3)), strict=True)
-    tensors = [i for i, arg in enumerate(samples[0]) if isinstance(arg, torch.Tensor)]
+    tensors = [i for i, arg in enumerate(samples[0]) if tensors_in([arg])]
     changed = set(MUTATED.get(name, ()))
     for mapped in [*single, *({i} | changed for i in tensors), set(tensors)]:
         calls = assert_vmap_equals_a_loop(name, samples, kwargs, mapped)
@@ -109,6 +122,15 @@ def test_vmap_over_every_form_of_positions(shape, device):
     samples = [(*make_inputs("apply_rope", device)[0][:2], torch.randint(99, shape).to(device)) for _ in range(3)]
     for mapped in ({2}, {0, 1, 2}):
         assert assert_vmap_equals_a_loop("apply_rope", samples, {}, mapped) == 1
+
+
+def test_vmap_over_one_tensor_of_a_list(device):
+    x, gate, ups = (torch.randn(shape, device=device) for shape in [(2, 16), (8, 16), (3, 8, 16)])
+
+    def function(up):
+        return torch_blockops.fused_linear(x, (gate, up), activation="swiglu")
+
+    torch.testing.assert_close(torch.vmap(function)(ups), torch.stack([function(up) for up in ups]))
 
 
 def test_nested_vmap(device):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
-from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, MANY_ROWS, OPS, WIDTH, make_inputs, shape_for
-from tensors import BF16, dense, lay_out, permuted, randn, sliced
+from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, MANY_ROWS, OPS, SPLITTING_OPS, WIDTH, make_inputs, shape_for
+from tensors import BF16, dense, lay_out, map_tensors, permuted, randn, sliced, tensors_in
 from verify import as_tuple, assert_same_bits, op, run, snapshot, verify
 
 pytestmark = pytest.mark.gpu
@@ -17,14 +17,14 @@ def hold_the_stream(cycles=20_000_000):
 
 
 def overwrite(targets, sources):
-    for target, source in zip(targets, sources, strict=True):
+    for target, source in zip(tensors_in(targets), tensors_in(sources), strict=True):
         target.copy_(source)
 
 
 def other_inputs(name, shape=None):
     """Inputs and their results. The global scale differs from the default one too."""
     args, kwargs = make_inputs(name, "cuda", shape)
-    args = tuple(t if t.ndim else t * 1.5 for t in args)
+    args = map_tensors(lambda t: t if t.ndim else t * 1.5, args)
     return args, run(name, lay_out(dense, args), kwargs)
 
 
@@ -182,11 +182,7 @@ def test_dependent_ops_back_to_back(steps, tokens, captured):
         assert_same_bits(results, chain(steps, x, weight, positions, after_each=torch.cuda.synchronize))
 
 
-@pytest.mark.parametrize("name", KERNEL_OPS + BACKWARD_OPS)
-def test_launches_our_kernel_and_nothing_else(name, tmp_path):
-    layouts = (dense, sliced, permuted) if name in CORE_OPS else (dense,)
-    calls = [make_inputs(name, "cuda", layout=layout) for layout in layouts]
-    calls.append(make_inputs(name, "cuda", shape_for(name, MANY_ROWS)))
+def launched_kernels(name, calls, tmp_path):
     for call in calls:
         run(name, *call)
     torch.cuda.synchronize()
@@ -196,7 +192,21 @@ def test_launches_our_kernel_and_nothing_else(name, tmp_path):
         torch.cuda.synchronize()
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    launched = [event["name"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
+    return [event["name"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
+
+
+@pytest.mark.parametrize("name", ["nvfp4_linear", "fused_linear", *SPLITTING_OPS])
+def test_an_op_of_a_decoding_step_launches_only_our_kernels(name, tmp_path):
+    launched = launched_kernels(name, [make_inputs(name, "cuda")], tmp_path)
+    assert launched and [kernel for kernel in launched if "blockops" not in kernel] == []
+
+
+@pytest.mark.parametrize("name", KERNEL_OPS + BACKWARD_OPS)
+def test_launches_our_kernel_and_nothing_else(name, tmp_path):
+    layouts = (dense, sliced, permuted) if name in CORE_OPS else (dense,)
+    calls = [make_inputs(name, "cuda", layout=layout) for layout in layouts]
+    calls.append(make_inputs(name, "cuda", shape_for(name, MANY_ROWS)))
+    launched = launched_kernels(name, calls, tmp_path)
     assert [kernel for kernel in launched if "blockops" not in kernel] == []
     # A reduction over all rows may take a second pass, and q's and k's weights have one each.
     passes = {"nvfp4_global_scale": 2, "_rms_norm_backward": 2, "_qk_norm_rope_backward": 3}.get(name, 1)
@@ -207,7 +217,7 @@ def test_launches_our_kernel_and_nothing_else(name, tmp_path):
 @pytest.mark.parametrize("name", OPS + BACKWARD_OPS)
 def test_runs_on_the_tensors_own_device(name):
     args, kwargs = make_inputs(name, "cuda:0")
-    moved = [t.to("cuda:1") for t in args]
+    moved = map_tensors(lambda t: t.to("cuda:1"), args)
     expected = snapshot(run(name, args, kwargs))
     assert_same_bits(verify(name, moved, kwargs), expected)
     assert torch.cuda.current_device() == 0

@@ -23,7 +23,7 @@ from samples import (
     WIDTH,
     make_inputs,
 )
-from tensors import E4M3, E5M2, FP16, FP32, map_tensors
+from tensors import E4M3, E5M2, FP16, FP32, map_tensors, tensors_in
 from torch._subclasses.fake_tensor import FakeTensorMode
 from verify import assert_same_bits, op, snapshot
 
@@ -36,6 +36,8 @@ MX_DECODERS = ["dequantize_mxfp4", "dequantize_mxfp8"]
 FP8_PLAIN = ["quantize_fp8", *TRANSPOSING]
 FP8_DECODER, BLOCK_DECODER, LINEAR = ["dequantize_fp8"], ["dequantize_block_scaled"], ["fp8_linear"]
 ONE_TENSOR = ["quantize_mxfp4", "quantize_mxfp8", *FP8_PLAIN, "quantize_block_scaled"]
+FUSED_PRODUCT, ATTENTION, SAMPLER = ["fused_linear"], ["decode_attention"], ["sample_tokens"]
+PLAIN = dict(plain=True, activation=None, residual=False)
 OTHER_DECODERS = MX_DECODERS + FP8_DECODER + BLOCK_DECODER
 
 
@@ -49,6 +51,10 @@ def zeros(*shape):
 
 def expand(t):
     return t[:1].expand_as(t)
+
+
+def last(change):
+    return lambda tensors: [*tensors[:-1], change(tensors[-1])]
 
 
 def case(ops, id, error, changes, **options):
@@ -202,6 +208,48 @@ CASES = [
     *case(PRODUCT, "global-scale-per-row", ValueError, {"global_scale": zeros(48)}),
     *case(PRODUCT, "bias-dtype", TypeError, {"bias": cast(torch.int32)}, bias=FP32),
     *case(PRODUCT, "bias-shape", ValueError, {"bias": zeros(1, 48)}, bias=FP32),
+    *case(FUSED_PRODUCT, "x-dtype", TypeError, {"x": cast(int)}),
+    *case(FUSED_PRODUCT, "x-scalar", ValueError, {"x": zeros()}),
+    *case(FUSED_PRODUCT, "no-weights", ValueError, {"weights": []}),
+    *case(FUSED_PRODUCT, "four-weights", ValueError, {"weights": lambda weights: 2 * weights}, **PLAIN),
+    *case(FUSED_PRODUCT, "mixed-formats", TypeError, {"weights": last(cast(FP16))}),
+    *case(FUSED_PRODUCT, "weight-dtype", TypeError, {"weights": last(cast(FP16))}, **PLAIN),
+    *case(FUSED_PRODUCT, "weight-width", ValueError, {"weights": last(zeros(48, 64))}, **PLAIN),
+    *case(FUSED_PRODUCT, "scales-missing", ValueError, {"scales": []}),
+    *case(FUSED_PRODUCT, "scales-shape", ValueError, {"scales": last(zeros(128, 8))}),
+    *case(FUSED_PRODUCT, "global-scales-short", ValueError, {"global_scales": lambda scales: scales[:1]}),
+    *case(FUSED_PRODUCT, "global-scale-dtype", TypeError, {"global_scales": last(cast(FP16))}),
+    *case(FUSED_PRODUCT, "biases-short", ValueError, {"biases": lambda biases: biases[:1]}),
+    *case(FUSED_PRODUCT, "bias-shape", ValueError, {"biases": last(zeros(47))}),
+    *case(FUSED_PRODUCT, "norm-shape", ValueError, {"norm_weight": zeros(48)}),
+    *case(FUSED_PRODUCT, "residual-dtype", TypeError, {"residual": cast(FP32)}),
+    *case(FUSED_PRODUCT, "residual-broadcast", ValueError, {"residual": zeros(48)}),
+    *case(FUSED_PRODUCT, "activation", ValueError, {"activation": "relu"}),
+    *case(FUSED_PRODUCT, "gate-alone", ValueError, {"weights": lambda weights: weights}, outputs=(48,)),
+    *case(FUSED_PRODUCT, "up-shorter", ValueError, {"weights": lambda weights: weights}, outputs=(48, 32)),
+    *case(FUSED_PRODUCT + ATTENTION, "eps-nan", ValueError, {"eps": math.nan}),
+    *case(ATTENTION, "q-int", TypeError, {"q": cast(int)}),
+    *case(ATTENTION, "q-packed", ValueError, {"q": zeros(6, 4, WIDTH)}),
+    *case(ATTENTION, "q-17-tokens", ValueError, {"q": zeros(2, 4, 17, WIDTH)}),
+    *case(ATTENTION, "k-heads", ValueError, {"k": zeros(2, 3, 3, WIDTH)}),
+    *(c for t in ("k", "v", "key_cache", "value_cache", "sin") for c in case(ATTENTION, t, TypeError, {t: cast(FP16)})),
+    *case(ATTENTION, "cache-short", ValueError, {"key_cache": zeros(2, 2, 2, WIDTH)}),
+    *case(ATTENTION, "caches-differ", ValueError, {"value_cache": zeros(2, 2, 8, WIDTH)}),
+    *case(ATTENTION, "cache-expanded", ValueError, {"value_cache": expand}),
+    *case(ATTENTION, "lengths-float", TypeError, {"lengths": cast(FP32)}),
+    *(c for t in ("lengths", "starts", "sinks", "k_weight") for c in case(ATTENTION, t, ValueError, {t: zeros(3)})),
+    *case(ATTENTION, "table-wide", ValueError, {"cos": zeros(2, 3, WIDTH), "sin": zeros(2, 3, WIDTH)}),
+    *(c for t in ("sin", "q_weight", "interleaved") for c in case(ATTENTION, f"no-{t}", ValueError, {t: None})),
+    *(c for t in ("scale", "window", "softcap") for c in case(ATTENTION, f"{t}-zero", ValueError, {t: 0})),
+    *case(SAMPLER, "int", TypeError, {"logits": cast(int)}),
+    *case(SAMPLER, "scalar", ValueError, {"logits": zeros()}),
+    *case(SAMPLER, "no-tokens", ValueError, {"logits": zeros(3, 0)}, greedy=True),
+    *case(SAMPLER, "noise-dtype", TypeError, {"noise": cast(FP16)}),
+    *case(SAMPLER, "noise-broadcast", ValueError, {"noise": zeros(WIDTH)}),
+    *case(SAMPLER, "temperature-zero", ValueError, {"temperature": 0.0}),
+    *case(SAMPLER, "top-k-negative", ValueError, {"top_k": -1}),
+    *case(SAMPLER, "top-p-above-one", ValueError, {"top_p": 1.5}),
+    *case(SAMPLER, "min-p-nan", ValueError, {"min_p": math.nan}),
 ]
 
 
@@ -226,7 +274,7 @@ def test_bad_argument(name, error, changes, options, device):
     arguments = by_name(name, *make_inputs(name, device, **options))
     for key, change in changes.items():
         arguments[key] = change(arguments[key]) if callable(change) else change
-    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    tensors = tensors_in(arguments.values())
     before, culprit = snapshot(tensors), next(iter(changes))
     message = refusal(name, error, culprit, arguments)
     assert_same_bits(tensors, before)
@@ -245,8 +293,9 @@ def test_each_tensor_on_another_device(name, device):
     options = {"inv_freq": FP32} if name in COMPUTED_ROPES else {}
     arguments = by_name(name, *make_inputs(name, device, **options))
     other = "meta" if device == "cpu" else "cpu"
-    for key in [key for key, value in arguments.items() if isinstance(value, torch.Tensor)][1:]:
-        moved = {**arguments, key: arguments[key].to(other)}
+    for key in [key for key, value in arguments.items() if tensors_in([value])][1:]:
+        move = last(cast(other)) if isinstance(arguments[key], list) else cast(other)
+        moved = {**arguments, key: move(arguments[key])}
         message = refusal(name, ValueError, key, moved)
         assert device in message and other in message
         assert fake_refusal(name, ValueError, key, moved) == message

@@ -286,7 +286,12 @@ def test_empty_input_gives_gradients_of_zeros(name, device):
 
 
 @pytest.mark.parametrize(
-    "name", [n for n in OPS if n not in [*FLOAT_OPS, *MUTATED, "nvfp4_linear"] and not n.startswith("fused_add")]
+    "name",
+    [
+        n
+        for n in OPS
+        if n not in [*FLOAT_OPS, *MUTATED, "nvfp4_linear", "fused_linear"] and not n.startswith("fused_add")
+    ],
 )
 def test_codes_and_scales_carry_no_gradient(name, device):
     args, kwargs = make_inputs(name, device)

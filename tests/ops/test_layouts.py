@@ -10,6 +10,7 @@ from samples import (
     NVFP4_QUANTIZERS,
     OPS,
     POOLS,
+    SPLITTING_OPS,
     TRANSPOSING,
     WIDTH,
     make_inputs,
@@ -27,11 +28,13 @@ from tensors import (
     permuted,
     randn,
     sliced,
+    tensors_in,
     transposed,
+    with_tensors,
 )
 from verify import assert_allocates_no_copy, assert_same_bits, bits, run, verify
 
-ROW_OPS = [name for name in OPS if name not in HEAD_OPS + POOLS]
+ROW_OPS = [name for name in OPS if name not in [*HEAD_OPS, *POOLS, "decode_attention"]]
 SWIZZLING = [*NVFP4_QUANTIZERS, "dequantize_nvfp4", "quantize_mxfp4", "swiglu_mxfp8", "dequantize_mxfp8"]
 
 
@@ -47,6 +50,13 @@ def assert_bits_of_the_dense_call(name, args, kwargs):
         assert all(t.is_contiguous() for t in results[: len(results) - len(MUTATED.get(name, ()))])
 
 
+def each_tensor_in_turn(layout, args):
+    tensors = tensors_in(args)
+    for chosen in tensors:
+        if chosen.ndim:
+            yield with_tensors(args, [layout(t) if t is chosen else t for t in tensors])
+
+
 @pytest.mark.parametrize("name", CORE_OPS)
 @pytest.mark.parametrize("layout", [sliced, misaligned, odd_stride, every_other, transposed, permuted, gapped])
 def test_every_input_in_a_layout(name, layout, device):
@@ -56,19 +66,27 @@ def test_every_input_in_a_layout(name, layout, device):
 @pytest.mark.parametrize("name", CORE_OPS)
 def test_each_input_with_strides_of_its_own(name, device):
     args, kwargs = make_inputs(name, device)
-    for i, arg in enumerate(args):
-        for layout in (sliced, permuted) if arg.ndim else ():
-            assert_bits_of_the_dense_call(name, (*args[:i], layout(arg), *args[i + 1 :]), kwargs)
+    for layout in (sliced, permuted):
+        for changed in each_tensor_in_turn(layout, args):
+            assert_bits_of_the_dense_call(name, changed, kwargs)
 
 
 @pytest.mark.parametrize(
-    "name", ["fused_add_rms_norm", "swiglu", "apply_rope_table", "qk_norm_rope", "dequantize_nvfp4"]
+    "name",
+    [
+        "fused_add_rms_norm",
+        "swiglu",
+        "apply_rope_table",
+        "qk_norm_rope",
+        "dequantize_nvfp4",
+        "fused_linear",
+        *SPLITTING_OPS,
+    ],
 )
 def test_one_misaligned_input_among_aligned_ones(name, device):
     args, kwargs = make_inputs(name, device)
-    for i, arg in enumerate(args):
-        if arg.ndim:
-            assert_bits_of_the_dense_call(name, (*args[:i], misaligned(arg), *args[i + 1 :]), kwargs)
+    for changed in each_tensor_in_turn(misaligned, args):
+        assert_bits_of_the_dense_call(name, changed, kwargs)
 
 
 @pytest.mark.parametrize("name", [name for name in ROW_OPS if name in CORE_OPS])
@@ -127,8 +145,15 @@ def test_inplace_ops_write_nothing_outside_the_view(name, layout, device):
         assert (torch.empty(0, dtype=torch.uint8, device=device).set_(args[i].untyped_storage()) == FILLER).all()
 
 
-@pytest.mark.parametrize("name", ROW_OPS)
-@pytest.mark.parametrize("shape", [(3, 0, 2560), (0, 32), (3, 0)])
+@pytest.mark.parametrize(
+    "name, shape",
+    [
+        (name, shape)
+        for name in ROW_OPS
+        for shape in [(3, 0, 2560), (0, 32), (3, 0)]
+        if shape[-1] or name != "sample_tokens"
+    ],
+)
 def test_empty(name, shape, device):
     verify(name, *make_inputs(name, device, shape))
 

@@ -7,6 +7,7 @@ from samples import (
     BLOCK_SCALED,
     MUTATED,
     POOLS,
+    PRODUCTS,
     ROPES,
     SMALL_SAMPLES,
     TRANSPOSING,
@@ -48,7 +49,7 @@ def test_every_inplace_call_bumps_the_version(name, device):
         assert all(args[i]._version > version for i, version in zip(MUTATED[name], versions, strict=True))
 
 
-SPANNING_ROWS = ["nvfp4_global_scale", *TRANSPOSING, *BLOCK_SCALED, *POOLS, "nvfp4_linear"]
+SPANNING_ROWS = ["nvfp4_global_scale", *TRANSPOSING, *BLOCK_SCALED, *POOLS, *PRODUCTS]
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,9 @@ blockops::global_lp_pool(Tensor x, int p=2) -> Tensor
 blockops::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, Tensor? positions=None, float eps=9.9999999999999995e-07, *, bool interleaved, float weight_offset=0.) -> (Tensor, Tensor)
 blockops::fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None) -> Tensor
 blockops::nvfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor global_scale, Tensor? bias=None, *, bool inverse_global_scale=False) -> Tensor
+blockops::fused_linear(Tensor x, Tensor[] weights, Tensor[] scales, Tensor[] global_scales, Tensor[] biases, Tensor? norm_weight=None, Tensor? residual=None, float eps=9.9999999999999995e-07, *, float weight_offset=0., str? activation=None, bool inverse_global_scale=False) -> Tensor
+blockops::decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor lengths, Tensor? starts=None, Tensor? cos=None, Tensor? sin=None, Tensor? q_weight=None, Tensor? k_weight=None, Tensor? sinks=None, *, float? scale=None, int? window=None, float? softcap=None, bool? interleaved=None, float eps=9.9999999999999995e-07, float weight_offset=0.) -> Tensor
+blockops::sample_tokens(Tensor logits, Tensor? noise=None, *, float temperature=1., int top_k=0, float top_p=1., float min_p=0.) -> Tensor
 blockops::_rms_norm_backward(Tensor grad_y, Tensor x, Tensor? weight, Tensor? grad_h, float eps, float weight_offset, bool weight_needs_grad) -> (Tensor, Tensor)
 blockops::_swiglu_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)
 blockops::_geglu_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)
@@ -72,7 +75,9 @@ def test_typed_function_has_the_signature_of_the_schema(name):
     function = getattr(torch_blockops, name)
     signature = inspect.signature(function)
     parameters = signature.parameters.values()
-    assert [(p.name, p.kind == p.KEYWORD_ONLY, p.default) for p in parameters] == [
+    # A schema cannot give a list of tensors a default.
+    defaults = [signature.empty if p.default == () else p.default for p in parameters]
+    assert [(p.name, p.kind == p.KEYWORD_ONLY, default) for p, default in zip(parameters, defaults, strict=True)] == [
         (a.name, a.kwarg_only, a.default_value if a.has_default_value() else signature.empty)
         for a in op(name)._schema.arguments
     ]

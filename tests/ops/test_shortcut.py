@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from samples import KERNEL_OPS, SMALL_SAMPLES, make_inputs, sample_id
+from samples import KERNEL_OPS, REPLAYED_OPS, SAMPLES, SMALL_SAMPLES, make_inputs, sample_id
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -22,16 +22,19 @@ def warm():
     return x, weight, torch_blockops.rms_norm(x, weight)
 
 
+# The other ops may copy a misaligned tensor, and a call that makes a copy is not recorded.
+REPLAYED = [SAMPLES[name][0] for name in REPLAYED_OPS]
+REPLAYED += [sample for sample in SMALL_SAMPLES if sample.op in KERNEL_OPS and sample.id == "fp16-misaligned"]
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    "sample", [s for s in SMALL_SAMPLES if s.op in KERNEL_OPS and s.id in ("bf16", "fp16-misaligned")], ids=sample_id
-)
+@pytest.mark.parametrize("sample", REPLAYED, ids=sample_id)
 def test_a_repeated_function_call_skips_the_op_and_keeps_its_bits(sample, mode, monkeypatch):
     def results():
         args, kwargs = sample.make("cuda")
         outputs = getattr(torch_blockops, sample.op)(*args, **kwargs)
         outputs = (outputs,) if isinstance(outputs, torch.Tensor) else outputs or ()
-        return [*outputs, *args[:2]]
+        return [*outputs, *args]
 
     with mode():
         first = results()
@@ -121,6 +124,12 @@ def test_vmap_still_batches(warm):
 def test_a_wrong_type_is_still_the_dispatchers_to_refuse(warm, wrong):
     with pytest.raises((RuntimeError, TypeError), match="rms_norm"):
         torch_blockops.rms_norm(**dict(x=warm[0], weight=warm[1]) | wrong)
+
+
+def test_a_float_for_an_int_is_still_refused(warm):
+    torch_blockops.lp_normalize(warm[0], 2)
+    with pytest.raises(RuntimeError, match="lp_normalize"):
+        torch_blockops.lp_normalize(warm[0], 2.0)
 
 
 def test_recordings_are_bounded(monkeypatch):

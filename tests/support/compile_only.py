@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cute_kernels.runtime import cache, device
+from torch_blockops import gpu
 from torch_blockops.ops import registry
 
 
@@ -18,11 +19,7 @@ def forget_plans():
 
 class _LaunchOnTheCpu(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        call = registry.CHECKERS[op.overloadpacket.__name__](*args, **kwargs)
-        outputs = call.allocate()
-        if call.dtype is not torch.float64:
-            call.launch(outputs)
-        return outputs
+        return registry.CHECKERS[op.overloadpacket.__name__](*args, **kwargs).run_on_cuda()[0]
 
 
 def kernels_of(name, args, kwargs, capability=90):
@@ -31,6 +28,7 @@ def kernels_of(name, args, kwargs, capability=90):
         mock.patch.object(device, "architecture", return_value=device.Architecture(capability)),
         mock.patch.object(device, "multiprocessors", return_value=132),
         mock.patch.object(device, "run"),
+        mock.patch.object(gpu, "runs_kernels", return_value=True),
         mock.patch.object(cache, "load") as load,
         _LaunchOnTheCpu(),
     ):

@@ -113,9 +113,14 @@ def quantize_nvfp4(x, global_scale, *, scale_layout="row", scale_rule="max"):
 
 
 @np.errstate(all="ignore")
-def dequantize_nvfp4(data, scales, global_scale, *, scale_layout="row", dtype=None):
+def _multiplier(global_scale, is_inverse):
+    g = np.float32(global_scale.item())
+    return np.float32(1) / g if is_inverse else g
+
+
+def dequantize_nvfp4(data, scales, global_scale, *, scale_layout="row", dtype=None, inverse_global_scale=False):
     scales = _loaded(scales, scale_layout, (*data.shape[:-1], data.shape[-1] // 8))
-    factors = decode_fp8(scales.view(E4M3)) * np.float32(global_scale.item())
+    factors = decode_fp8(scales.view(E4M3)) * _multiplier(global_scale, inverse_global_scale)
     return torch.tensor(decode_e2m1(data) * factors.repeat(16, -1)).to(dtype or BF16)
 
 
@@ -248,9 +253,10 @@ def fp8_linear(x, x_scales, weight, weight_scales):
 
 
 @np.errstate(all="ignore")
-def nvfp4_linear(x, data, scales, global_scale, bias=None):
+def nvfp4_linear(x, data, scales, global_scale, bias=None, *, inverse_global_scale=False):
     """The product in fp64, and the sum of its terms' magnitudes."""
-    factors = np.repeat(decode_fp8(scales).astype(np.float64), 16, -1) * global_scale.item()
+    g = float(_multiplier(global_scale, inverse_global_scale))
+    factors = np.repeat(decode_fp8(scales).astype(np.float64), 16, -1) * g
     x, weight = x.double(), torch.tensor(decode_e2m1(data) * factors)
     bias = torch.zeros(len(data)) if bias is None else bias.double()
     return x @ weight.T + bias, x.abs() @ weight.abs().T + bias.abs()

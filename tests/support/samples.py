@@ -52,7 +52,12 @@ DECODERS = [f"dequantize_{format}" for format in FORMATS]
 _SPARED = set(FUSED[3:]) - {"rms_norm_mxfp4", "swiglu_mxfp8", "fused_add_rms_norm_fp8"}
 
 # The positions of the arguments that an op overwrites.
-MUTATED = {"fused_add_rms_norm_inplace": (1,), "apply_rope_inplace": (0, 1), "apply_rope_table_inplace": (0, 1)}
+MUTATED = {
+    "fused_add_rms_norm_inplace": (1,),
+    "apply_rope_inplace": (0, 1),
+    "apply_rope_table_inplace": (0, 1),
+    "decode_attention": (3, 4),
+}
 
 WIDTH = 128
 TABLE_ROWS = 50
@@ -62,13 +67,15 @@ SAME = object()
 
 
 def shape_for(name, tokens, width=WIDTH):
+    if name == "decode_attention":
+        return tokens, 4, 1, width
     return (tokens, 4, width) if name in HEAD_OPS + POOLS else (tokens, width)
 
 
 def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options):
     """Random `(args, kwargs)` for an op.
 
-    `shape` is that of x, gate, q or the decoded tensor. Options that the builders below do not take
+    `shape` is that of x, gate, q, the logits or the decoded tensor. Options that the builders below do not take
     are the op's own, but that `fp8` stands for an FP8 quantizer's `dtype`.
     """
     if name in HEAD_OPS:
@@ -82,7 +89,13 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
     elif name == "dequantize_nvfp4":
         args, kwargs = _nvfp4_decoder(device, shape or (2, 3, WIDTH), dtype, **options)
     elif name == "nvfp4_linear":
-        args, kwargs = _nvfp4_linear(device, (2, 3, WIDTH) if shape is None else shape, dtype, **options), {}
+        args, kwargs = _nvfp4_linear(device, (2, 3, WIDTH) if shape is None else shape, dtype, **options)
+    elif name == "fused_linear":
+        args, kwargs = _fused_linear(device, shape or (2, 3, WIDTH), dtype, **options)
+    elif name == "decode_attention":
+        args, kwargs = _attention(device, shape or (2, 4, 3, WIDTH), dtype, **options)
+    elif name == "sample_tokens":
+        args, kwargs = _sampling(device, shape or (2, 3, WIDTH), dtype, **options)
     else:
         build = _decoder if name.startswith("dequantize") else _linear if name == "fp8_linear" else _row_op
         args, kwargs = build(name, device, (2, 3, WIDTH) if shape is None else shape, dtype, **options)
@@ -144,13 +157,53 @@ def _nvfp4_decoder(device, shape, dtype, **kwargs):
         scale_shape = (-(-math.prod(leading) // 128) * 128, -(-width // 64) * 4)
     data = torch.randint(0, 256, (*leading, width // 2), dtype=torch.uint8)
     scales = torch.randint(0x08, 0x7F, scale_shape, dtype=torch.uint8)
-    args = (data.to(device), scales.to(device).view(E4M3), torch.tensor(0.003).to(device))
+    global_scale = torch.tensor(333.3 if kwargs.get("inverse_global_scale") else 0.003)
+    args = (data.to(device), scales.to(device).view(E4M3), global_scale.to(device))
     return args, kwargs if dtype == BF16 else {**kwargs, "dtype": dtype}
 
 
-def _nvfp4_linear(device, shape, dtype, outputs=48, bias=None):
-    (data, scales, global_scale), _ = _nvfp4_decoder(device, (outputs, shape[-1]), BF16)
-    return randn(shape, dtype, device), data, scales, global_scale, *([randn(outputs, bias, device)] if bias else [])
+def _nvfp4_linear(device, shape, dtype, outputs=48, bias=None, **kwargs):
+    weight, _ = _nvfp4_decoder(device, (outputs, shape[-1]), BF16, **kwargs)
+    return (randn(shape, dtype, device), *weight, *([randn(outputs, bias, device)] if bias else [])), kwargs
+
+
+def _fused_linear(device, shape, dtype, outputs=(48, 48), plain=False, bias=SAME, norm=True, residual=True, **kwargs):
+    kwargs, width = {"activation": "swiglu", **kwargs}, shape[-1]
+    if plain:
+        matrices = [[randn((count, width), dtype, device) / 8 for count in outputs], [], []]
+    else:
+        inverse = dict(inverse_global_scale=kwargs.get("inverse_global_scale"))
+        data, scales, g = zip(*(_nvfp4_decoder(device, (n, width), BF16, **inverse)[0] for n in outputs), strict=True)
+        matrices = [list(data), list(scales), [each / (2 + at) for at, each in enumerate(g)]]
+    biases = [randn(count, dtype if bias is SAME else bias, device) for count in outputs] if bias else []
+    norm_weight = randn(width, dtype, device) if norm else None
+    result = (*shape[:-1], outputs[0] if kwargs["activation"] else sum(outputs))
+    residual = randn(result, dtype, device) if residual else None
+    return (randn(shape, dtype, device), *matrices, biases, norm_weight, residual), kwargs
+
+
+def _attention(
+    device, shape, dtype, k_heads=2, slots=9, pairs=0, counts=torch.int64, shared=False, bare=False, **kwargs
+):
+    """With `shared`, all sequences have one length, start and table. With a `window`, the cache has wrapped."""
+    batch, heads, tokens, width = shape
+    new = [randn((batch, count, tokens, width), dtype, device) for count in (heads, k_heads, k_heads)]
+    caches = [randn((batch, k_heads, slots, width), dtype, device) for _ in range(2)]
+    sequences = 1 if shared else batch
+    lengths = torch.randint(2, slots - tokens + 1, (sequences,), dtype=counts) + (
+        3 * slots if "window" in kwargs else 0
+    )
+    if bare:
+        return (*new, *caches, lengths.to(device)), kwargs
+    starts, angles = torch.randint_like(lengths, 3), 3 * torch.randn(sequences, tokens, pairs or width // 2)
+    by_sequence = [t.to(device) for t in (lengths, starts, angles.cos(), angles.sin())]
+    weights = [randn(size, dtype, device) for size in (width, width, heads)]
+    return (*new, *caches, *by_sequence, *weights), {"interleaved": False, **kwargs}
+
+
+def _sampling(device, shape, dtype, greedy=False, **kwargs):
+    noise = [] if greedy else [torch.empty(shape).exponential_().to(device)]
+    return (2 * randn(shape, dtype, device), *noise), kwargs
 
 
 def _rope(name, device, shape, dtype, k_heads=2, positions=torch.int64, table=FP32, inv_freq=None, pairs=0, **kwargs):
@@ -204,6 +257,7 @@ _NORM = {"no-weight": dict(weight=None), "gemma": dict(weight=FP32, weight_offse
 _ADD = {"fp32-residual": dict(residual=FP32)}
 _ODD = {"odd-width": dict(shape=(5, 127))}
 _NVFP4 = {"swizzled": dict(shape=(5, 80), scale_layout="swizzled")}
+_INVERSE = {"inverse": dict(inverse_global_scale=True), "fp32-inverse": dict(dtype=FP32, inverse_global_scale=True)}
 _ROPE = {
     **_EVERY_OP,
     "packed": dict(shape=(5, 4, WIDTH)),
@@ -266,7 +320,7 @@ _OPTIONS = {
     "apply_rope_table_inplace": _ROPE | _TABLE,
     "nvfp4_global_scale": _ROWS | _ODD,
     "quantize_nvfp4": _ROWS | _NVFP4 | _MSE,
-    "dequantize_nvfp4": _ROWS | _NVFP4,
+    "dequantize_nvfp4": _ROWS | _NVFP4 | _INVERSE,
     "rms_norm_nvfp4": _ROWS | _NORM | _NVFP4,
     "fused_add_rms_norm_nvfp4": _ROWS | _NORM | _ADD | _NVFP4,
     "swiglu_nvfp4": _ROWS | _NVFP4 | _MSE,
@@ -298,6 +352,34 @@ _OPTIONS = {
         "ragged-fp32-bias": dict(shape=(40, 256), outputs=131, bias=FP32),
         "many-rows": dict(shape=(401, WIDTH), bias=BF16),
         "empty": _ROWS["empty"],
+        **_INVERSE,
+    },
+    "fused_linear": {
+        **_FEWEST,
+        "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], plain=True, activation="geglu", weight_offset=1.0),
+        "three-plain": dict(shape=(5, 256), plain=True, outputs=(64, 16, 19), activation=None, bias=None, eps=0.1),
+        "fp32-bare": dict(
+            dtype=FP32, plain=True, outputs=(48,), activation=None, bias=None, norm=False, residual=False
+        ),
+        "inverse": dict(outputs=(48, 16), activation=None, bias=FP32, norm=False, inverse_global_scale=True),
+        "many-rows": dict(shape=(401, WIDTH)),
+        "empty": _ROWS["empty"],
+    },
+    "decode_attention": {
+        **_FEWEST,
+        "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], interleaved=True, pairs=16, softcap=2.0, weight_offset=1.0),
+        "bare": dict(shape=(3, 2, 1, 64), bare=True, scale=0.25),
+        "shared-ring": dict(shared=True, window=5, slots=7, counts=torch.int32),
+        "fp32-odd-width": dict(shape=(2, 4, 3, 10), dtype=FP32, k_heads=1),
+        "empty": dict(shape=(0, 4, 3, WIDTH)),
+    },
+    "sample_tokens": {
+        **_FEWEST,
+        "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], temperature=2.0, top_k=5),
+        "greedy": dict(shape=(5, 127), greedy=True),
+        "every-filter": dict(shape=(9, 5003), dtype=FP32, temperature=0.7, top_k=200, top_p=0.6, min_p=0.02),
+        "many-rows": dict(shape=(1001, WIDTH)),
+        "empty": _ROWS["empty"],
     },
     "_rms_norm_backward": _FEWEST
     | {
@@ -322,7 +404,13 @@ BACKWARD_SAMPLES = [sample for op in BACKWARD_OPS for sample in SAMPLES[op]]
 OPS = [op for op in SAMPLES if op not in BACKWARD_OPS]
 CORE_OPS = [op for op in OPS if op not in _SPARED]
 # The products may call cuBLAS, and copy the operands that do not suit it or their kernel.
-KERNEL_OPS = [op for op in OPS if not op.endswith("_linear")]
+PRODUCTS = ["fp8_linear", "nvfp4_linear", "fused_linear"]
+# These share a row's work among blocks, for which they may take scratch memory and further launches.
+SPLITTING_OPS = ["decode_attention", "sample_tokens"]
+# One launch, which allocates nothing but the outputs.
+KERNEL_OPS = [op for op in OPS if op not in PRODUCTS + SPLITTING_OPS]
+# Their usual calls run kernels of ours alone.
+REPLAYED_OPS = [op for op in OPS if op != "fp8_linear"]
 ALL_SAMPLES = [sample for op in OPS for sample in SAMPLES[op]]
 SMALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
 

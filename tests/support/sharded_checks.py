@@ -53,6 +53,7 @@ CASES = [
     ("qk_norm_rope", (3, 4, 5, 128), (0, 1, 2), {}),
     ("qk_norm_rope", (5, 4, 128), (0, 1), dict(k_heads=1, positions=None)),
     ("nvfp4_global_scale", (4, 128), (), {}),
+    ("sample_tokens", (3, 5, 128), (0, 1), dict(top_k=5)),
     ("quantize_block_scaled", (4, 128), (), {}),
     ("quantize_mxfp8", (3, 96), (0,), {}),
     ("rms_norm_mxfp4", (3, 5, 128), (0, 1), {}),
@@ -138,7 +139,7 @@ def results(name, args, kwargs):
 
 
 def an_op_along_every_dimension(name, shape, free, options, mesh):
-    has_gradients = "quantize" not in name and "fp" not in name and name not in MUTATED
+    has_gradients = "quantize" not in name and "fp" not in name and name not in [*MUTATED, "sample_tokens"]
     args, kwargs = make_inputs(name, mesh.device_type, shape, **options, **{"dtype": FP32} if has_gradients else {})
     learned = [i for i, t in enumerate(args[: 4 if "norm" in name else 2]) if has_gradients and t is not None]
     for i in learned:
@@ -236,6 +237,47 @@ def nvfp4_linear_by_tokens_by_outputs_and_by_inputs(mesh):
         assert not collectives.names
         assert product.placements == (placement,)
         torch.testing.assert_close(product.full_tensor(), ops.nvfp4_linear(*args[:count]))
+
+
+def sharded_by(cuts, args, mesh):
+    placements = [Shard(cuts[i]) if i in cuts else Replicate() for i in range(len(args))]
+    return [
+        map_tensors(lambda t, how=how: spread(t, mesh, how), [arg])[0]
+        for arg, how in zip(args, placements, strict=True)
+    ]
+
+
+@check
+def fused_linear_by_tokens_by_outputs_and_by_inputs(mesh):
+    bare = dict(activation=None, bias=None, norm=False, residual=False)
+    for options, cuts, placement, gathers in [
+        ({}, {0: 0, 6: 0}, Shard(0), False),
+        ({}, {1: 0, 2: 0, 4: 0, 6: 1}, Shard(1), False),
+        (dict(plain=True, outputs=(48,), activation=None), {1: 0}, Shard(1), False),
+        (bare, {0: 1, 1: 1, 2: 1}, Partial(), False),
+        (dict(plain=True, **bare), {0: 1, 1: 1}, Partial(), False),
+        (dict(plain=True, **bare), {1: 0}, None, True),
+        (dict(plain=True), {0: 1, 1: 1}, None, True),
+    ]:
+        args, kwargs = make_inputs("fused_linear", "cpu", (6, 64), torch.float64, **options)
+        inputs = sharded_by(cuts, args, mesh)
+        with Collectives() as collectives:
+            product = ops.fused_linear(*inputs, **kwargs)
+        assert bool(collectives.names) == gathers and (gathers or product.placements == (placement,))
+        torch.testing.assert_close(product.full_tensor(), ops.fused_linear(*args, **kwargs))
+
+
+@check
+def attention_by_sequences_and_by_heads(mesh):
+    for shared, dim, result_dim in [(False, 0, 0), (True, 0, 0), (False, 1, 2)]:
+        args, kwargs = make_inputs("decode_attention", "cpu", (3, 4, 2, 8), FP32, shared=shared)
+        inputs = sharded_by(dict.fromkeys(range(5), dim), args, mesh)
+        with Collectives() as collectives:
+            outputs = results("decode_attention", inputs, kwargs)
+        assert not collectives.names and outputs[0].placements == (Shard(result_dim),)
+        assert_equal(outputs, results("decode_attention", args, kwargs))
+    with pytest.raises(RuntimeError, match="decode_attention cannot work in place"):
+        ops.decode_attention(*sharded_by({3: 2, 4: 2}, args, mesh), **kwargs)
 
 
 @check

@@ -143,7 +143,23 @@ def misaligned_channels_last(t):
 
 
 def map_tensors(fn, args):
-    return tuple(fn(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)
+    def mapped(arg):
+        return list(map(mapped, arg)) if isinstance(arg, list) else fn(arg) if isinstance(arg, torch.Tensor) else arg
+
+    return tuple(map(mapped, args))
+
+
+def tensors_in(args):
+    """Those in lists too, in the order in which `map_tensors` meets them."""
+    found = []
+    map_tensors(found.append, args)
+    return found
+
+
+def with_tensors(args, tensors):
+    """`args`, with these in the places of `tensors_in(args)`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), args)
 
 
 def lay_out(layout, args):

@@ -2,12 +2,13 @@
 
 import functools
 
+import decoding_oracles
 import faithful_oracle
 import format_oracles
 import oracles
 import torch
 from samples import FUSED, HEAD_OPS, MUTATED, NORMALIZERS, NORMS, POOLS
-from tensors import FP32, FP64, map_tensors
+from tensors import FP32, FP64, map_tensors, tensors_in
 
 import torch_blockops  # noqa: F401  (registers the ops)
 
@@ -42,6 +43,9 @@ def bits(t):
 def assert_same_bits(actual, expected):
     """Tensors or tuples of them. Zeros differ by sign; NaNs wider than a byte all count as one value."""
     for index, (a, e) in enumerate(zip(as_tuple(actual), as_tuple(expected), strict=True)):
+        if isinstance(e, list):
+            assert_same_bits(a, e)
+            continue
         if a is None or not isinstance(e, torch.Tensor):
             assert a == e
             continue
@@ -81,8 +85,8 @@ def verify(name, args, kwargs):
     before = snapshot(args)
     results = run(name, args, kwargs)
     changed = [args[i] for i in MUTATED.get(name, ())]
-    for arg, old in zip(args, before, strict=True):
-        if isinstance(arg, torch.Tensor) and not any(arg is t for t in changed):
+    for arg, old in zip(tensors_in(args), tensors_in(before), strict=True):
+        if not any(arg is t for t in changed):
             assert_same_bits(arg, old)
     for index, result in enumerate(results[: len(results) - len(changed)]):
         assert result.device == args[0].device
@@ -119,7 +123,15 @@ def check(name, results, args, kwargs):
     elif name == "fp8_linear":
         _check_linear(*results, args, **kwargs)
     elif name == "nvfp4_linear":
-        _check_nvfp4_linear(*results, args)
+        _check_nvfp4_linear(*results, args, **kwargs)
+    elif name == "fused_linear":
+        exact, error = decoding_oracles.fused_linear(*args, **kwargs)
+        assert results[0].dtype == args[0].dtype
+        assert_accurate(*results, exact, slack=error)
+    elif name == "decode_attention":
+        _check_attention(*results, args, kwargs)
+    elif name == "sample_tokens":
+        assert_same_bits(results, decoding_oracles.sample_tokens(*args, **kwargs))
     else:
         _check_format(results, getattr(format_oracles, name)(*args, **kwargs), kwargs)
 
@@ -280,8 +292,16 @@ def _check_linear(result, args, dtype=None):
     assert_accurate(result, exact, slack=error * magnitudes)
 
 
-def _check_nvfp4_linear(result, args):
-    (exact, magnitudes), x = format_oracles.nvfp4_linear(*args), args[0]
+def _check_attention(y, keys, values, args, kwargs):
+    *inexact, expected_values = decoding_oracles.decode_attention(keys.cpu(), *args, **kwargs)
+    for result, (exact, error) in zip((y, keys), inexact, strict=True):
+        assert result.dtype == args[0].dtype
+        assert_accurate(result, exact, slack=error)
+    assert_same_bits(values, expected_values)
+
+
+def _check_nvfp4_linear(result, args, **options):
+    (exact, magnitudes), x = format_oracles.nvfp4_linear(*args, **options), args[0]
     assert result.dtype == x.dtype
     error = _sum_error(x)
     if result.is_cuda and x.itemsize == 2:

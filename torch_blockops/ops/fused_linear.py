@@ -58,7 +58,7 @@ class _FusedLinear(Call):
         _check_count(op, "biases", biases, (0, count), "none or one for each weight")
         for at, weight in enumerate(weights):
             if self.is_nvfp4:
-                names = f"weights[{at}]", f"scales[{at}]"
+                names = f"weights[{at}]", f"scales[{at}]", f"global_scales[{at}]"
                 check_nvfp4_weight(op, names, weight, scales[at], global_scales[at], x)
             else:
                 _check_plain_weight(op, f"weights[{at}]", weight, x)

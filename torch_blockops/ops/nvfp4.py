@@ -15,15 +15,15 @@ from torch_blockops.reference import nvfp4 as reference
 from torch_blockops.reference.scale_layouts import stored_shape
 
 
-def check_global_scale(op: str, global_scale: Tensor, lead_name: str, lead: Tensor) -> None:
-    checks.dtype(op, "global_scale", global_scale.dtype, (torch.float32,))
+def check_global_scale(op: str, name: str, global_scale: Tensor, lead_name: str, lead: Tensor) -> None:
+    checks.dtype(op, name, global_scale.dtype, (torch.float32,))
     if global_scale.numel() != 1:
-        raise checks.bad_shape(op, "global_scale", global_scale, "one element")
-    checks.same_device(op, "global_scale", global_scale, lead_name, lead)
+        raise checks.bad_shape(op, name, global_scale, "one element")
+    checks.same_device(op, name, global_scale, lead_name, lead)
 
 
 def _check_shared_arguments(op: str, rows: Producer, global_scale: Tensor, scale_layout: str) -> None:
-    check_global_scale(op, global_scale, rows.lead_name, rows.lead)
+    check_global_scale(op, "global_scale", global_scale, rows.lead_name, rows.lead)
     checks.option(op, "scale_layout", scale_layout, NVFP4.scale_layouts)
 
 

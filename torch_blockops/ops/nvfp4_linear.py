@@ -32,9 +32,9 @@ def _gradients(
 
 
 def check_nvfp4_weight(
-    op: str, names: tuple[str, str], data: Tensor, scales: Tensor, global_scale: Tensor, x: Tensor
+    op: str, names: tuple[str, str, str], data: Tensor, scales: Tensor, global_scale: Tensor, x: Tensor
 ) -> None:
-    data_name, scales_name = names
+    data_name, scales_name, global_scale_name = names
     checks.whole_blocks(op, "x", x, reference.BLOCK)
     checks.dtype(op, data_name, data.dtype, (torch.uint8,))
     if data.ndim != 2 or 2 * data.shape[1] != x.shape[-1]:
@@ -45,7 +45,7 @@ def check_nvfp4_weight(
         raise checks.bad_shape(op, scales_name, scales, f"[{outputs}, {blocks}], in the 'row' layout")
     checks.same_device(op, data_name, data, "x", x)
     checks.same_device(op, scales_name, scales, "x", x)
-    check_global_scale(op, global_scale, "x", x)
+    check_global_scale(op, global_scale_name, global_scale, "x", x)
 
 
 def check_bias(op: str, name: str, bias: Tensor, weight_name: str, weight: Tensor, x: Tensor) -> None:
@@ -68,7 +68,7 @@ class _Nvfp4Linear(Call):
         inverse_global_scale: bool = False,
     ) -> None:
         checks.floating(op, "x", x)
-        check_nvfp4_weight(op, ("data", "scales"), data, scales, global_scale, x)
+        check_nvfp4_weight(op, ("data", "scales", "global_scale"), data, scales, global_scale, x)
         if bias is not None:
             check_bias(op, "bias", bias, "data", data, x)
         self.x, self.weight, self.bias, self.inverse = x, (data, scales, global_scale), bias, inverse_global_scale
