@@ -45,6 +45,12 @@ def repeat(start: Any, stop: Any, step: Any, body: cutlass.Constexpr) -> None:
         body(start + type(start)(turn) * step)
 
 
+@cute.jit
+def repeat_while(condition: cutlass.Constexpr, body: cutlass.Constexpr) -> None:
+    while condition():
+        body()
+
+
 def select(condition: Any, a: Any, b: Any) -> Any:
     if isinstance(condition, bool):
         return a if condition else b

@@ -1,5 +1,6 @@
 """Single instructions that the DSL lacks, or whose exact form matters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cutlass
@@ -8,6 +9,10 @@ from cutlass._mlir.dialects import llvm
 
 _CONSTRAINTS = {Float32: "f", Uint32: "r", Int32: "r", Int64: "l"}
 HALVES = {cutlass.BFloat16: "bf16", cutlass.Float16: "f16"}
+
+
+def registers(start: int, count: int) -> str:
+    return "{" + ", ".join(f"${place}" for place in range(start, start + count)) + "}"
 
 
 def several(result_type: Any, count: int, text: str, *operands: Any, in_order: bool = False, kept: int = 0) -> list:
@@ -112,11 +117,27 @@ def copy_to_shared(target: Int32, source: Int64, size: int = 16) -> None:
     effect(f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size};", target, source)
 
 
+def copy_or_zero_shared(target: Int32, source: Int64, size: Int32) -> None:
+    """Start copying 16 aligned bytes. With a `size` of 0 it reads nothing, and writes zeros."""
+    effect("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, size)
+
+
+def load_fresh(dtype: Any, address: Int64) -> Any:
+    """An Int32 or Int64 from L2, which leaves nothing stale in L1."""
+    return several(dtype, 1, f"ld.volatile.global.b{dtype.width} $0, [$1];", address, in_order=True)[0]
+
+
 def load_shared(address: Int32, size: int, *, in_cluster: bool = False) -> list[Uint32]:
-    """The words of 2 or 16 aligned bytes."""
-    space = "shared::cluster" if in_cluster else "shared"
-    text = f"ld.{space}.u16 $0, [$1];" if size == 2 else f"ld.{space}.v4.b32 {{$0, $1, $2, $3}}, [$4];"
-    return several(Uint32, 1 if size == 2 else 4, text, address, in_order=True)
+    """The words of 2, 4, 8 or 16 aligned bytes."""
+    space, count = "shared::cluster" if in_cluster else "shared", max(size // 4, 1)
+    shape = f"v{count}.b32 {registers(0, count)}" if count > 1 else f"u{8 * size} $0"
+    return several(Uint32, count, f"ld.{space}.{shape}, [${count}];", address, in_order=True)
+
+
+def store_shared_words(address: Int32, words: Sequence[Uint32], *, in_cluster: bool = False) -> None:
+    """One, two or four words, aligned to their size."""
+    space, vector = "shared::cluster" if in_cluster else "shared", f".v{len(words)}" if len(words) > 1 else ""
+    effect(f"st.{space}{vector}.b32 [$0], {registers(1, len(words))};", address, *words)
 
 
 def store_shared(address: Int32, word: Uint32, size: int = 4) -> None:
@@ -125,9 +146,14 @@ def store_shared(address: Int32, word: Uint32, size: int = 4) -> None:
     effect(text if size > 4 else f"st.shared.b{8 * size} [$0], $1;", address, word)
 
 
-def in_block_of_cluster(address: Int32, rank: int) -> Int32:
+def in_block_of_cluster(address: Int32, rank: Int32 | int) -> Int32:
     """The same place in another block's shared memory. Needs sm_90."""
-    return _instruction(Int32, f"mapa.shared::cluster.u32 $0, $1, {rank};", address)
+    return _instruction(Int32, "mapa.shared::cluster.u32 $0, $1, $2;", address, Int32(rank))
+
+
+def barrier_of(threads: int) -> None:
+    """Like `cute.arch.barrier`, for the warps of a CTA that have the same role."""
+    effect(f"bar.sync 1, {threads};")
 
 
 def permute_bytes(a: Uint32, b: Uint32, selector: int) -> Uint32:

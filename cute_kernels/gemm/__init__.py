@@ -1,5 +1,9 @@
-"""The product of a few rows of 16-bit floats and an NVFP4 weight."""
+"""Products of few rows of 16-bit floats and a weight, which is read once, in the layout in which it is stored.
 
-from cute_kernels.gemm.plan import launch, takes
+One product is a weight format (`weights/`), a main loop (`mainloops/`), a loader (`loads`), and a prologue and an
+epilogue, composed by `kernel`. The weight is the tensor cores' A operand, and x is their B operand.
+"""
 
-__all__ = ["launch", "takes"]
+from cute_kernels.gemm.plan import launch, takes, takes_norm
+
+__all__ = ["launch", "takes", "takes_norm"]

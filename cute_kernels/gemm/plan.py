@@ -1,5 +1,7 @@
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -7,44 +9,59 @@ from torch import Tensor
 from cute_kernels.core.operands import VECTOR_BYTES
 from cute_kernels.gemm import tuning
 from cute_kernels.gemm.kernel import ProductKernel
+from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.reorder import ReorderKernel
 from cute_kernels.gemm.tile import STEP
+from cute_kernels.gemm.weights import Nvfp4, Plain, WeightFormat
 from cute_kernels.runtime import device
 from cute_kernels.runtime.steps import Steps
 
-_BLOCK = 16
-_X, _TENSORS = 0, 6
+# Each is a weight's data, scales, global scale and bias, with None for those that it lacks.
+Matrices = Sequence[Sequence[Any]]
+_X = 0
 
 
-def _suits_the_engine(width: int, device_index: int) -> bool:
-    return device.architecture(device_index).is_hopper and width // _BLOCK % VECTOR_BYTES == 0
+def _format(matrices: Matrices, inverse: bool = False) -> WeightFormat:
+    return Nvfp4(inverse) if matrices[0][0].dtype is torch.uint8 else Plain()
 
 
-def takes(x: Tensor) -> bool:
-    return x.itemsize == 2 and math.prod(x.shape[:-1]) <= tuning.most_rows(
-        _suits_the_engine(x.shape[-1], x.get_device())
+def _suits_tma(weights: WeightFormat, width: int, device_index: int) -> bool:
+    is_aligned = all(plane.row_bytes(width) % VECTOR_BYTES == 0 for plane in weights.planes)
+    return device.architecture(device_index).is_hopper and width % STEP == 0 and is_aligned
+
+
+def _dtype(tensor: Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype
+
+
+def takes(x: Tensor, matrices: Matrices) -> bool:
+    weights, (*leading, width) = _format(matrices), x.shape
+    return (
+        x.itemsize == 2
+        and 2 * width % VECTOR_BYTES == 0
+        and len({_dtype(bias) for *_, bias in matrices}) == 1
+        and math.prod(leading) <= tuning.most_rows(weights, _suits_tma(weights, width, x.get_device()))
     )
+
+
+def takes_norm(x: Tensor, matrices: Matrices) -> bool:
+    weights, (*leading, width) = _format(matrices), x.shape
+    rows = tuning.tile_rows(weights, _suits_tma(weights, width, x.get_device()), math.prod(leading))
+    return rows <= tuning.MOST_NORM_ROWS and rows * width <= tuning.MOST_NORM_VALUES
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    rows: int,
-    outputs: int,
-    width: int,
-    dtype: torch.dtype,
-    bias_dtype: torch.dtype | None,
-    inverse: bool,
-    device_index: int,
+    problem: Problem, rows: int, outputs: tuple[int, ...], scalars: tuple[float, float], count: int, device_index: int
 ) -> Steps:
-    steps, x = Steps([*[dtype] * (_TENSORS - 1), bias_dtype], device_index), _X
-    tile = tuning.choose(
-        rows, outputs, width, _suits_the_engine(width, device_index), device.multiprocessors(device_index)
-    )
-    if tile.by_warpgroups:
-        x = steps.scratch(rows * width // 2)
-        steps.add(ReorderKernel(steps.architecture), (_X, x), [rows * width // STEP])
-    kernel = ProductKernel(steps.architecture, tile, dtype, bias_dtype, width, 1 if outputs % 4 else 4, inverse)
-    steps.add(kernel, (x, *range(_X + 1, _TENSORS)), [rows, outputs])
+    """`count` tensors come, of which the first is x."""
+    steps, x, tma = Steps([True] * count, device_index), _X, _suits_tma(problem.weights, problem.width, device_index)
+    tile, pacing = tuning.choose(problem, rows, outputs, tma, device.multiprocessors(device_index))
+    if tile.wgmma:
+        x = steps.scratch(rows * problem.width // 2)
+        steps.add(ReorderKernel(steps.architecture, problem.weights), (_X, x), [rows * problem.width // STEP])
+    kernel = ProductKernel(steps.architecture, problem, tile)
+    steps.add(kernel, (x, *range(_X + 1, count)), [rows, *outputs, *pacing.overlap(kernel.layout, outputs), *scalars])
     return steps
 
 
@@ -55,12 +72,32 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def launch(
-    x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None, y: Tensor, inverse: bool
+    x: Tensor,
+    matrices: Matrices,
+    y: Tensor,
+    inverse: bool,
+    norm: tuple[Tensor, float, float] | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
 ) -> device.Launch | None:
+    """`norm` is a weight, eps and the weight's offset."""
     if y.numel() == 0:
         return None
-    *leading, width = x.shape
-    steps = _plan(
-        math.prod(leading), len(data), width, x.dtype, None if bias is None else bias.dtype, inverse, x.get_device()
+    (*leading, width), (norm_weight, *scalars) = x.shape, norm or (None, 0.0, 0.0)
+    outputs = tuple(len(data) for data, *_ in matrices)
+    problem = Problem(
+        _format(matrices, inverse),
+        x.dtype,
+        width,
+        len(matrices),
+        1 if any(each % 4 for each in outputs) else 4,
+        _dtype(matrices[0][-1]),
+        _dtype(norm_weight),
+        activation,
+        residual is not None,
     )
-    return steps.run((*map(_dense, (x, data, scales)), global_scale, y, None if bias is None else bias.contiguous()))
+    tensors = [_dense(x), y, *(_dense(each) for each in (norm_weight, residual) if each is not None)]
+    for *planes, global_scale, bias in matrices:
+        tensors += [_dense(plane) for plane in planes if plane is not None]
+        tensors += [each.contiguous() for each in (global_scale, bias) if each is not None]
+    return _plan(problem, math.prod(leading), outputs, tuple(scalars), len(tensors), x.get_device()).run(tensors)

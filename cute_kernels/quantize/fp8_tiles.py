@@ -5,23 +5,20 @@ does of the matrix. So both take the row kernel's encoder, and both are stored i
 """
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from cutlass import Float32, Int32, Int64, Uint8, cute
 
-from cute_kernels.core import occupancy
 from cute_kernels.core.control import await_earlier_kernels, pick, when
 from cute_kernels.core.numbers import bytes_of, elements, fragment_of, largest_magnitude
-from cute_kernels.core.operands import Role, RowOperands, Rows, describe, global_pointer, with_dense_rows
+from cute_kernels.core.operands import Role, RowOperands, Rows, global_pointer
 from cute_kernels.core.reduce import across_threads
 from cute_kernels.core.tile import Lane, Tile, ceil_div, copy_where
 from cute_kernels.formats import fp8
 from cute_kernels.formats.blocks import CHUNK, Encoded, block_maxima, larger_or_nan
-from cute_kernels.runtime import cache, device
+from cute_kernels.runtime import device
 
 _SIDE = fp8.BLOCK
 _THREADS_IN_ROW, _THREADS = _SIDE // CHUNK, 256
@@ -29,7 +26,7 @@ _ROWS_AT_ONCE = _THREADS // _THREADS_IN_ROW
 _PASSES = _SIDE // _ROWS_AT_ONCE
 # Each group of 16 rows starts 8 values later, so that the threads that read a column meet in no bank.
 _GROUP_PITCH = CHUNK * _SIDE + 8
-_ROLES = Role.INPUT_ROWS, Role.OUTPUT_ROWS, Role.ADDRESS, Role.ADDRESS, Role.ADDRESS
+ROLES = Role.INPUT_ROWS, Role.OUTPUT_ROWS, Role.ADDRESS, Role.ADDRESS, Role.ADDRESS
 
 
 class _Place(NamedTuple):
@@ -183,30 +180,3 @@ def _read_columns(shared: cute.Tensor, group: Int32, slot: Int32) -> tuple[list[
         columns += [2 * pair, 2 * pair + 1]
         chunks += [fragment_of(elements(both[None, side]), shared.element_type) for side in (0, 1)]
     return columns, chunks
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    geometries: tuple[Any, ...], options: tuple[Any, ...], square: bool, device_index: int
-) -> tuple[Callable[..., None], list[int]]:
-    *batch, height, width = geometries[0][1]
-    operands, arguments = RowOperands.plan(geometries, _ROLES)
-    access = geometries[3] and next(size for size in (16, 4, 1) if height % size == 0)
-    few = math.prod(geometries[0][1]) < occupancy.FEW_VALUES
-    ahead = occupancy.LOOK_AHEAD_BYTES // (_SIDE * width * geometries[0][0].itemsize) if access and not few else 0
-    kernel = TileKernel(
-        device.architecture(device_index), fp8.Encode(*options), square, operands, width, access, few, ahead
-    )
-    return cache.load(kernel), [*arguments, math.prod(batch), height]
-
-
-def launch(
-    x: torch.Tensor, outputs: Sequence[torch.Tensor | None], encoder: tuple[Any, ...], square: bool
-) -> device.Launch | None:
-    """`outputs` are the data and scales of x and of its transpose, and `encoder` is the row kernel's stage."""
-    if x.numel() == 0:
-        return None
-    x = with_dense_rows(x)
-    (_, *options), _, (eps,) = encoder
-    function, arguments = _plan(describe([x, *outputs]), tuple(options), square, x.get_device())
-    return device.run(function, [x, *outputs], *arguments, eps)

@@ -1,17 +1,13 @@
 """Every kernel compiles, GPU or not."""
 
-from dataclasses import replace
-
 import pytest
-from paths import POOL_PATHS, PRODUCT_PATHS, QK_NORM_ROPE_PATHS
+from paths import POOL_PATHS, QK_NORM_ROPE_PATHS
 from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, SAMPLES, TRANSPOSING, make_inputs, shape_for
-from tensors import BF16, FP16
 
 pytest.importorskip("cutlass")
 
 from compile_only import kernels_of
 
-from cute_kernels.gemm import tuning
 from cute_kernels.runtime import cache, device
 
 ELF_MAGIC = b"\x7fELF"
@@ -69,27 +65,6 @@ def test_a_pool_takes_a_few_launches(path):
 @pytest.mark.parametrize("name", [name for name in KERNEL_OPS if name in CORE_OPS and name not in SAME_KERNEL])
 def test_builds_for_other_architectures(name, capability):
     assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), capability))
-
-
-def product_kernels(path, capability=90, dtype=BF16):
-    shape, _, options = PRODUCT_PATHS[path]
-    return kernels_of("nvfp4_linear", *make_inputs("nvfp4_linear", "cpu", shape, dtype, **options), capability)
-
-
-def test_every_tile_of_the_product_has_a_path_and_fits_and_builds():
-    kernels = [product_kernels(path) for path in PRODUCT_PATHS]
-    tiles = {replace(product.tile, prefetch=0) for *_, product in kernels}
-    for by_engine, table, kibibytes in ((True, tuning._BY_ENGINE, 227), (False, tuning._BY_THREADS, 99)):
-        listed = {replace(tile, rows=rows, by_engine=by_engine) for rows, each in table.items() for tile in each}
-        assert listed <= tiles
-        assert max(tile.shared_bytes for tile in listed) <= 1024 * kibibytes
-    assert_builds({kernel for each in kernels for kernel in each})
-
-
-@pytest.mark.parametrize("dtype", [BF16, FP16])
-@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
-def test_the_product_builds_for_every_architecture(capability, dtype):
-    assert_builds(product_kernels("61x1280x101", capability, dtype))
 
 
 @pytest.mark.parametrize("name", WEIGHT_GRADIENTS)

@@ -90,7 +90,7 @@ class _Matrices(Call):
         plain = (None, None) if self.transposes[0] else outputs[:2]
         transposed = outputs[-2:] if self.transposes[-1] else (None, None)
         square = self.encoder.options.block == "128x128"
-        return gpu.kernels.quantize.fp8_tiles.launch(self.x, (*plain, *transposed), self.encoder.kernel(), square)
+        return gpu.kernels.quantize.fp8_plan.launch(self.x, (*plain, *transposed), self.encoder.kernel(), square)
 
 
 def _quantize(transposes: Sequence[bool], op: str, x: Tensor, *, eps: float = 0.0, **options: Any) -> Call:

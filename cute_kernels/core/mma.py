@@ -1,4 +1,11 @@
-"""Products of 16-bit tiles, added to fragments of four fp32 sums. A fragment is a thread's share of 16x8 results."""
+"""Tensor-core products of 16-bit tiles: `C[16, 8] += A[16, 16] @ B[16, 8]`, with fp32 accumulators.
+
+A fragment is one thread's share of a tile. With `g = lane // 4` and `t = 2 * (lane % 4)`, and two values to a word:
+
+            columns t, t+1   t+8, t+9                     column g                   columns t   t+1
+    A  row g        word 0     word 2     B  rows t, t+1    word 0     C  row g              0     1
+       row g+8      word 1     word 3        rows t+8, t+9  word 1        row g+8            2     3
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +14,7 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from cute_kernels.core import ptx
 from cute_kernels.core.numbers import elements
-
-
-def _operands(start: int, count: int) -> str:
-    return "{" + ", ".join(f"${place}" for place in range(start, start + count)) + "}"
+from cute_kernels.core.ptx import registers
 
 
 def _update(sums: Sequence[cute.Tensor], text: str, *operands: Any) -> None:
@@ -20,30 +24,35 @@ def _update(sums: Sequence[cute.Tensor], text: str, *operands: Any) -> None:
         sums[place // 4][place % 4] = value
 
 
-def multiply(sums: cute.Tensor, a: Sequence[Uint32], b: Sequence[Uint32], dtype: Any) -> None:
-    """By one warp, for a 16x16 `a` and a 16x8 `b`."""
-    name, operands = ptx.HALVES[dtype], ", ".join((_operands(0, 4), _operands(8, 4), _operands(12, 2), _operands(0, 4)))
+def load_matrices(address: Int32, *, transposed: bool = False) -> list[Uint32]:
+    """A word from each of four 8x8 matrices in shared memory. Lanes 8i to 8i + 7 give the rows of matrix i."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if transposed else ''}.shared.b16 {registers(0, 4)}, [$4];"
+    return ptx.several(Uint32, 4, text, address, in_order=True)
+
+
+def mma_sync(sums: cute.Tensor, a: Sequence[Uint32], b: Sequence[Uint32], dtype: Any) -> None:
+    name, operands = ptx.HALVES[dtype], ", ".join((registers(0, 4), registers(8, 4), registers(12, 2), registers(0, 4)))
     _update([sums], f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};", *a, *b)
 
 
-def start_in_warpgroup(
+def start_wgmma(
     sums: Sequence[cute.Tensor], tiles: Sequence[Sequence[Uint32]], addresses: Sequence[Int32], dtype: Any
 ) -> None:
-    """By four warps, each with its own 16x16 tiles. Needs Hopper.
+    """By a warpgroup, whose warps each hold their own A fragments. Needs Hopper.
 
-    The other operands lie in shared memory, with eight rows for each fragment, in swizzled lines of 128 bytes.
+    B lies in shared memory, with eight rows for each C fragment, in swizzled lines of 128 bytes.
     """
     name, count, lines = ptx.HALVES[dtype], 4 * len(sums), []
     operands: list[Any] = []
     for tile, address in zip(tiles, addresses, strict=True):
         start = 2 * count + len(operands)
         shape = f"m64n{2 * count}k16.f32.{name}.{name}"
-        arguments = f"{_operands(0, count)}, {_operands(start, 4)}, ${start + 4}, 1, 1, 1, 0"
+        arguments = f"{registers(0, count)}, {registers(start, 4)}, ${start + 4}, 1, 1, 1, 0"
         lines.append(f"wgmma.mma_async.sync.aligned.{shape} {arguments};")
         # The descriptor's upper fields say that eight rows take 1,024 bytes, and name the swizzle.
         operands += [*tile, Int64(Uint32(address) >> 4 & 0x3FFF | 1 << 16) | (64 << 32 | 1 << 62)]
     _update(sums, " ".join(["wgmma.fence.sync.aligned;", *lines, "wgmma.commit_group.sync.aligned;"]), *operands)
 
 
-def finish_in_warpgroup(sums: Sequence[cute.Tensor]) -> None:
+def finish_wgmma(sums: Sequence[cute.Tensor]) -> None:
     _update(sums, "wgmma.wait_group.sync.aligned 0;")

@@ -1,4 +1,4 @@
-"""Hopper's copy engine for tiles, and the barriers in shared memory that it reports to."""
+"""TMA, which copies boxes of a tensor to shared memory, and the mbarriers that it reports to. Needs sm_90."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,6 +44,12 @@ def copy_box(target: Int32, tensor_map: Int64, corner: Sequence[Any], barrier: I
     policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
     text = f"{{ {policy} {name}.L2::cache_hint {operands}, policy; }}" if once else f"{name} {operands};"
     ptx.effect(text, target, tensor_map, barrier, *map(Int32, corner))
+
+
+def prefetch_box(tensor_map: Int64, corner: Sequence[Any]) -> None:
+    coordinates = ", ".join(f"${1 + place}" for place in range(len(corner)))
+    text = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global [$0, {{{coordinates}}}];"
+    ptx.effect(text, tensor_map, *map(Int32, corner))
 
 
 def is_elected() -> Any:

@@ -1,0 +1,24 @@
+"""How a unit's keys are split, as measured on an H100. The choice changes the order of the sums."""
+
+from cute_kernels.attention.problem import Problem, SharedLayout, Tile
+from cute_kernels.runtime.device import Architecture
+
+_TOKEN_COUNTS = 1, 4, 16
+# What every GPU since Ampere has, and what Hopper has.
+_SHARED_BYTES, _HOPPER_SHARED_BYTES = 99 * 1024, 227 * 1024
+
+
+def most_tokens(tokens: int) -> int:
+    return next(count for count in _TOKEN_COUNTS if tokens <= count)
+
+
+def choose(problem: Problem, units: int, architecture: Architecture, multiprocessors: int) -> Tile:
+    """It does not follow the cache's size, so a cache that grows changes no bits."""
+    most = 8 if architecture.overlaps_launches and not architecture.is_hopper else 16
+    splits = next(
+        count for count in (16, 8, 4, 2, 1) if count == 1 or (count <= most and units * count <= multiprocessors)
+    )
+    room = _HOPPER_SHARED_BYTES if architecture.is_hopper else _SHARED_BYTES
+    in_cluster = splits > 1 and architecture.overlaps_launches
+    tiles = (Tile(splits, warps, stages, in_cluster) for warps, stages in ((4, 2), (4, 1), (2, 1)))
+    return next(tile for tile in tiles if SharedLayout(problem, tile).size <= room)

@@ -1,0 +1,202 @@
+"""Two ways to keep the stages in shared memory filled. Both lay them out alike."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Int32, Int64, Uint8, Uint32, cute
+
+from cute_kernels.core import ptx, tma
+from cute_kernels.core.control import await_earlier_kernels, repeat, when
+from cute_kernels.core.operands import VECTOR_BYTES
+from cute_kernels.core.tile import load_vector
+from cute_kernels.gemm.operands import Source
+from cute_kernels.gemm.problem import Overlap
+from cute_kernels.gemm.shared import SharedLayout
+from cute_kernels.runtime.device import Architecture
+
+# Takes the addresses from which a stage's weights and its x count.
+Consume = Callable[[Int32, Int32], None]
+
+
+@dataclass(frozen=True)
+class Loader:
+    """A CTA's turns are the stages of K that fall to it. A slot is a stage's place in shared memory."""
+
+    layout: SharedLayout
+    sources: Sequence[Source]
+    shared: Int32
+    k_rank: Int32
+    overlap: Overlap
+
+    def await_earlier_kernels(self, architecture: Architecture) -> None:
+        """Before this, a kernel may only prefetch: the one before it may still be writing any operand."""
+        raise NotImplementedError
+
+    def run(self, prologue: Callable[[], None], consume: Consume) -> None:
+        """The consumers call `prologue` while the first stages are on their way, and then `consume` for each."""
+        raise NotImplementedError
+
+    @property
+    def _turns(self) -> Any:
+        stages, split = self.layout.k_stages, self.layout.tile.split_k
+        return stages // split if stages % split == 0 else Int32(Uint32(stages + split - 1 - self.k_rank) // split)
+
+    def _stage(self, turn: Int32) -> Int32:
+        return self.k_rank + turn * self.layout.tile.split_k
+
+    def _slot(self, turn: Int32) -> Int32:
+        return self.shared + Int32(Uint32(turn) % self.layout.tile.stages) * self.layout.stage_bytes
+
+    def _consume(self, consume: Consume, turn: Int32) -> None:
+        slot, layout = self._slot(turn), self.layout
+        consume(slot, self.shared + layout.resident_x(self._stage(turn)) if layout.x_is_resident else slot)
+
+    def _prefetch_weights(self) -> None:
+        """The CTAs of a cluster take its rows in turn."""
+        tile, stages = self.layout.tile, self.overlap.prefetch * self.layout.tile.split_k
+
+        def prefetch(source: Source, row: Int32) -> None:
+            size = cutlass.min(stages * source.operand.panel.row_bytes, source.operand.row_bytes)
+            ptx.prefetch_to_l2(source.row_address(row), Int32(size))
+
+        def each_source() -> None:
+            first, step = cute.arch.thread_idx()[0] * tile.split_k + self.k_rank, tile.threads * tile.split_k
+            for source in self.sources:
+                if source.is_weight and source.operand.alignment == VECTOR_BYTES:
+                    repeat(first, source.rows, step, functools.partial(prefetch, source))
+
+        when(stages > 0, each_source)
+
+
+class CpAsyncLoader(Loader):
+    """For any GPU and alignment. Rows past the last are left as they were, since they reach no output."""
+
+    def await_earlier_kernels(self, architecture: Architecture) -> None:
+        if architecture.overlaps_launches:
+            self._prefetch_weights()
+        await_earlier_kernels(architecture)
+
+    def run(self, prologue: Callable[[], None], consume: Consume) -> None:
+        stages = self.layout.tile.stages
+
+        def fetch(turn: Int32) -> None:
+            def each_source() -> None:
+                for source in self.sources:
+                    self._fetch(source, turn)
+
+            when(turn < self._turns, each_source)
+            cute.arch.cp_async_commit_group()
+
+        def advance(turn: Int32) -> None:
+            cute.arch.cp_async_wait_group(stages - 2)
+            cute.arch.barrier()
+            fetch(turn + (stages - 1))
+            self._consume(consume, turn)
+
+        repeat(Int32(0), stages - 1, 1, fetch)
+        prologue()
+        repeat(Int32(0), self._turns, 1, advance)
+
+    def _fetch(self, source: Source, turn: Int32) -> None:
+        operand, threads = source.operand, self.layout.tile.threads
+        panel, size = operand.panel, operand.alignment
+        thread, in_a_row = Uint32(cute.arch.thread_idx()[0]), min(panel.row_bytes // size, threads)
+        row, offset = Int32(thread // in_a_row), Int32(thread % in_a_row) * size
+        in_row, slot = self._stage(turn) * panel.row_bytes + offset, self._slot(turn)
+        start, rows_left = source.row_address(row) + Int64(in_row), source.rows - row
+
+        def copy(more_rows: int, more_bytes: int) -> None:
+            target = slot + panel.place(row + source.first_panel_row, offset, more_rows, more_bytes)
+            when(
+                operand.row_bytes % panel.row_bytes == 0 or in_row < operand.row_bytes - more_bytes,
+                lambda: _copy(target, start + (more_rows * operand.row_bytes + more_bytes), size),
+                lambda: ptx.store_shared(target, Uint32(0), size),
+            )
+
+        for more_rows in range(0, operand.box_rows, threads // in_a_row):
+            for more_bytes in range(0, panel.row_bytes, in_a_row * size):
+                when(more_rows < rows_left, functools.partial(copy, more_rows, more_bytes))
+
+
+def _copy(target: Int32, source: Int64, size: int) -> None:
+    if size >= 4:
+        ptx.copy_to_shared(target, source, size)
+    else:
+        ptx.store_shared(target, load_vector(Uint8 if size == 1 else cutlass.Uint16, source, 1)[0].to(Uint32), size)
+
+
+class TmaLoader(Loader):
+    """One producer thread drives TMA, and no consumer waits for another. Needs rows that are aligned to 16 bytes."""
+
+    def _full(self, turn: Any) -> Int32:
+        index = Int32(Uint32(turn) % self.layout.tile.stages)
+        return self.shared + self.layout.barriers + index * (2 * tma.BARRIER_BYTES)
+
+    def _empty(self, turn: Any) -> Int32:
+        return self._full(turn) + tma.BARRIER_BYTES
+
+    def _parity(self, turn: Int32) -> Int32:
+        return Int32(Uint32(turn) // self.layout.tile.stages & 1)
+
+    def _release_after(self, requested: Any) -> None:
+        when(self.overlap.release == requested, cute.arch.griddepcontrol_launch_dependents)
+
+    def await_earlier_kernels(self, architecture: Architecture) -> None:
+        tile = self.layout.tile
+
+        def set_up() -> None:
+            for source in self.sources:
+                tma.prefetch_map(source.map)
+            for turn in range(tile.stages):
+                tma.make_barrier(self._full(turn), 1)
+                tma.make_barrier(self._empty(turn), tile.consumers // 32)
+            tma.publish_barriers()
+
+        self._prefetch_weights()
+        self._release_after(-1)
+        when(cute.arch.thread_idx()[0] == tile.consumers, set_up)
+        cute.arch.barrier()
+        cute.arch.griddepcontrol_wait()
+        self._release_after(0)
+
+    def _request(self, turn: Int32) -> None:
+        stage_bytes = sum(source.operand.panel.size // source.operand.factors for source in self.sources)
+        tma.wait(self._empty(turn), self._parity(turn) ^ 1)
+        tma.arrive_expecting(self._full(turn), stage_bytes)
+        for source in self.sources:
+            panel = source.operand.panel
+            for offset, corner in source.operand.boxes(source.first_row, self._stage(turn)):
+                target = self._slot(turn) + (panel.start + panel.unswizzled(source.first_panel_row, offset))
+                tma.copy_box(target, source.map, corner, self._full(turn), once=source.is_weight)
+        ahead = turn + self.overlap.lookahead
+        when((ahead > turn) & (ahead < self._turns), lambda: self._look_ahead(ahead))
+        self._release_after(turn + 1)
+
+    def _look_ahead(self, turn: Int32) -> None:
+        for source in self.sources:
+            if source.is_weight:
+                for _, corner in source.operand.boxes(source.first_row, self._stage(turn)):
+                    tma.prefetch_box(source.map, corner)
+
+    def run(self, prologue: Callable[[], None], consume: Consume) -> None:
+        thread = cute.arch.thread_idx()[0]
+
+        def advance(turn: Int32) -> None:
+            tma.wait(self._full(turn), self._parity(turn))
+            self._consume(consume, turn)
+            cute.arch.sync_warp()
+            when(thread & 31 == 0, lambda: tma.arrive(self._empty(turn)))
+
+        def consumer() -> None:
+            prologue()
+            repeat(Int32(0), self._turns, 1, advance)
+
+        when(
+            cute.arch.make_warp_uniform(thread >> 5) < self.layout.tile.consumers // 32,
+            consumer,
+            lambda: when(tma.is_elected(), lambda: repeat(Int32(0), self._turns, 1, self._request)),
+        )
+        cute.arch.sync_warp()

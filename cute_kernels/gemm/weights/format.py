@@ -1,0 +1,48 @@
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from cutlass import Float32, Int32, Uint32
+
+from cute_kernels.gemm.tile import STEP
+from cute_kernels.runtime.device import Architecture
+
+# From a plane and a byte offset to the address in shared memory of this thread's 32 values of one row.
+Locate = Callable[[int, int], Int32]
+# From one of those values' four vectors to its four pairs of 16-bit floats.
+Decode = Callable[[int], list[Uint32]]
+
+
+class Plane(NamedTuple):
+    """One row-major tensor of a weight, such as its codes or its scales."""
+
+    step_bytes: int
+    # Of its panel in shared memory. By default, all that a stage holds of a row.
+    span: int | None = None
+
+    def row_bytes(self, values: int) -> int:
+        return values * self.step_bytes // STEP
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """A product does not care in which order K is walked. So a format decodes as it likes, and x follows it."""
+
+    planes: ClassVar[tuple[Plane, ...]]
+    has_global_scale: ClassVar[bool] = False
+    # The sums are multiplied by this, and then by the global scale.
+    shortfall: ClassVar[float] = 1.0
+
+    def row_of(self, group: Int32) -> Int32:
+        """Which of eight rows a group of four threads takes. The choice keeps their loads in different banks."""
+        return group
+
+    def load(self, locate: Locate, dtype: Any, architecture: Architecture) -> Decode:
+        raise NotImplementedError
+
+    def in_order(self, pairs: Sequence[Uint32]) -> list[Uint32]:
+        """Eight neighbouring values of x, paired as the weight's are."""
+        return list(pairs)
+
+    def multiplier(self, global_scale: Float32) -> Float32:
+        return global_scale
