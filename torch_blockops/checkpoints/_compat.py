@@ -28,3 +28,8 @@ def saves_only_adapters(model: torch.nn.Module) -> bool:
 def forget_implementations(config: Any) -> None:
     """A configuration can name a kernel on the Hub in these, which is remote code."""
     config._attn_implementation = config._experts_implementation = None
+
+
+def initialize(owner: Any, module: torch.nn.Module) -> None:
+    """What `from_pretrained` does to each module of a model, loaded or not."""
+    owner._init_weights(module)

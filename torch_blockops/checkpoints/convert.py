@@ -86,7 +86,7 @@ def convert(
         choice=choice,
         share=share,
         not_copied=not_copied,
-        warnings=warnings + misreadings(kind, choice.layers, config["quantization_config"]),
+        warnings=warnings + misreadings(skeleton, kind, choice.layers, config["quantization_config"]),
     )
 
 
@@ -114,7 +114,7 @@ def _write_shards(
     writer, errors = ShardWriter(folder, len(shards.keys)), {}
     with tqdm(total=len(shards.shapes), desc="Quantizing", unit="tensor", leave=False, disable=None) as progress:
         for keys in shards.keys.values():
-            tensors = {}
+            tensors: dict[str, Tensor] = {}
             for key in keys:
                 if (name := layer_names.get(key)) is not None:
                     check_weight(shards.describe(key), weight := shards.read(key))

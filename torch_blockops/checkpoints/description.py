@@ -91,13 +91,13 @@ def _with_ancestors(names: Iterable[str]) -> set[str]:
 
 def _with_experts_together(names: list[str], quantized: Collection[str]) -> tuple[list[str], list[str]]:
     """Return the names that are not of experts, and the modules that hold those that are, which may be thousands."""
-    covering, others, owners = _with_ancestors(quantized), [], {}
+    covering, others, owners = _with_ancestors(quantized), [], []
     for name in names:
         if (match := re.match(r"(.*experts)\.\d+\.", name)) and match[1] not in covering:
-            owners[match[1]] = None
+            owners.append(match[1])
         else:
             others.append(name)
-    return others, list(owners)
+    return others, list(dict.fromkeys(owners))
 
 
 def _group_for_plain_experts() -> dict[str, Any]:

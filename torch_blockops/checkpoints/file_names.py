@@ -36,6 +36,14 @@ def layers_stored_whole(model: Any) -> dict[str, str]:
     }
 
 
+def keys_not_as_in_model(model: Any) -> tuple[list[str], list[str]]:
+    """Return the tensors in the files that are only renamed on loading, and those that are rearranged."""
+    markers = _markers(model)
+    own, saved = {id(marker) for marker in markers.values()}, as_saved(model, dict(markers))
+    renamed = [key for key, marker in saved.items() if id(marker) in own and key not in markers]
+    return renamed, [key for key, marker in saved.items() if id(marker) not in own]
+
+
 def stored_names(model: Any, keys: Collection[str]) -> dict[str, str]:
     """Map each linear layer to the name that its tensors have among `keys`, if they are there."""
     held, saved, names = {key.rpartition(".")[0] for key in keys}, layers_stored_whole(model), {}

@@ -2,15 +2,26 @@
 
 from typing import Any
 
+import torch
+
+from torch_blockops.checkpoints._compat import initialize
+from torch_blockops.checkpoints.file_names import keys_not_as_in_model
+from torch_blockops.quantization._compat import is_pretrained_model
 from torch_blockops.quantization.formats import FP8, Format
+from torch_blockops.quantization.hollow import HollowMode, hollow_copy, hollow_parameter, undisturbed
 from torch_blockops.quantization.report import listed
 from torch_blockops.quantization.siblings import joined_groups
 from torch_blockops.reference.fp8 import BLOCK
 
 
-def misreadings(format: Format, layers: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+def misreadings(model: Any, format: Format, layers: dict[str, Any], settings: dict[str, Any]) -> list[str]:
     """`layers` are the quantized ones, or the plain ones that they are made from. `settings` describe them."""
-    faults = _fp8_faults(layers, settings) if format is FP8 else _nvfp4_faults(layers)
+    faults = _fp8_faults(layers, settings) if format is FP8 else _nvfp4_faults(model, layers)
+    renamed, rearranged = keys_not_as_in_model(model)
+    faults["from_pretrained may take these tensors for parts of quantized layers, and lose them"] = [
+        *(key for key in rearranged if key.endswith(".weight") and "experts" not in key),
+        *(key for key in renamed if format is FP8 and key.endswith(".scale")),
+    ]
     return [
         f"{fault}: {listed(names)}; open the checkpoint with torch_blockops.load"
         for fault, names in faults.items()
@@ -43,7 +54,7 @@ def _fp8_faults(layers: dict[str, Any], settings: dict[str, Any]) -> dict[str, l
     }
 
 
-def _nvfp4_faults(layers: dict[str, Any]) -> dict[str, list[str]]:
+def _nvfp4_faults(model: Any, layers: dict[str, Any]) -> dict[str, list[str]]:
     # Layers that are still to be quantized will get one scale.
     scales = {name: each.weight_global_scale for name, each in layers.items() if hasattr(each, "weight_global_scale")}
     return {
@@ -52,5 +63,46 @@ def _nvfp4_faults(layers: dict[str, Any]) -> dict[str, list[str]]:
             for group in joined_groups(scales)
             if len({scales[each].item() for each in group}) > 1
             for name in group
-        ]
+        ],
+        "from_pretrained raises, since it initializes a weight that these NVFP4 layers do not have": (
+            _weights_initialized(model, layers)
+        ),
     }
+
+
+class _Packed(torch.nn.Linear):
+    """What compressed-tensors makes of a layer. Each look for its missing weight is noted in `looks`."""
+
+    def __init__(self, name: str, layer: Any, looks: list[str]) -> None:
+        torch.nn.Module.__init__(self)
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.register_parameter("bias", None if layer.bias is None else hollow_parameter(layer.bias))
+        self._name, self._looks = name, looks
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            self._looks.append(self._name)
+        return super().__getattr__(name)
+
+
+def _weights_initialized(model: Any, layers: dict[str, Any]) -> list[str]:
+    looks: list[str] = []
+    failed: list[str] = []
+    packed = {layer: _Packed(name, layer, looks) for name, layer in layers.items()}
+
+    def visit(module: torch.nn.Module, owner: Any) -> None:
+        owner = module if is_pretrained_model(module) else owner
+        for child in module.children():
+            visit(child, owner)
+        looks.clear()
+        try:
+            initialize(owner, module)
+        # A family's own code can raise anything, and only a missing weight is our concern.
+        except Exception:
+            failed.extend(looks[-1:])
+
+    with undisturbed():
+        stand_in = hollow_copy(model, packed.get)
+        with HollowMode():
+            visit(stand_in, stand_in)
+    return list(dict.fromkeys(failed))

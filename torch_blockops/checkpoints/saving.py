@@ -33,7 +33,7 @@ def _save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(_stock_save).bind(self, *args, **kwargs)
     format, layers = formats[0], _saveable_layers(self, formats)
     settings = config_of_layers(self, format, getattr(self.config, "quantization_config", None))
-    for warning in misreadings(format, layers, settings):
+    for warning in misreadings(self, format, layers, settings):
         warnings.warn(f"blockops: {warning}", stacklevel=2)
     if format is NVFP4 and split_experts.modules_in(self):
         state = call.arguments.get("state_dict")

@@ -34,12 +34,14 @@ def choose_layers(model: Any, format: Format, skip: list[str]) -> Choice:
     reasons: dict[Module, str] = {}
     for reason, rule in _RULES.items():
         reasons = dict.fromkeys(rule(model), reason) | reasons
-    sharing_inputs = []
+    sharing_inputs, tried = [], set()
     for inner in _compat.outermost_pretrained_models(model):
         if probed := set(inner.modules()).intersection(candidates.values()).difference(reasons):
             findings = try_layers(inner, probed)
             reasons |= dict.fromkeys(findings.read, _READ) | dict.fromkeys(findings.routers, _ROUTES)
             sharing_inputs += [layers for _, layers in findings.inputs.values() if len(layers) > 1]
+            tried |= findings.called() if findings.every_step_ran else set()
+    reasons = dict.fromkeys(_read_by_owners(model, tried), _READ) | reasons
     wanted = {name: layer for name, layer in candidates.items() if layer not in reasons}
     fitting = {name: layer for name, layer in wanted.items() if layer.in_features % format.width_multiple == 0}
     names = {layer: name for name, layer in reversed(fitting.items())}
@@ -109,8 +111,11 @@ def _tied(model: Module) -> Iterator[Module]:
     return (each for each in model.modules() if any(owners[own] > 1 for own in each.parameters(recurse=False)))
 
 
-def _read_by_owners(model: Module) -> Iterator[Module]:
-    return (layer for module in model.modules() for layer in layers_read_by(module))
+def _read_by_owners(model: Module, tried: set[Module]) -> Iterator[Module]:
+    for module in model.modules():
+        # The code of `transformers` takes the same paths on a GPU as in the trial, and has some that settings turn off.
+        is_stock = type(module).__module__.startswith("transformers.")
+        yield from (layer for layer in layers_read_by(module) if not (is_stock and layer in tried))
 
 
 def _rearranged_in_files(model: Module) -> Iterator[Module]:
@@ -125,6 +130,5 @@ _RULES = {
     _ROUTES: _routers,
     "transformers keeps it in fp32": _kept_in_fp32,
     "it shares a parameter with another module": _tied,
-    _READ: _read_by_owners,
     "transformers rearranges its weight in files": _rearranged_in_files,
 }

@@ -83,7 +83,7 @@ def _with_additions_of(linear: torch.nn.Linear, layer: QuantizedLinear) -> Quant
 
 
 def _report(model: torch.nn.Module, format: Format, choice: Choice) -> None:
-    sizes = {parameter: parameter.numel() * parameter.itemsize for parameter in model.parameters()}
+    sizes: dict[torch.Tensor, int] = {each: each.numel() * each.itemsize for each in model.parameters()}
     # A layer that is quantized already counts at the size that it would have among the others.
     itemsize = max(sizes, key=sizes.__getitem__).itemsize if sizes else 1
     earlier = [each for each in model.modules() if isinstance(each, QuantizedLinear)]

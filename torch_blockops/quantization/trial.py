@@ -1,9 +1,6 @@
 """Finds out how a `transformers` model uses its linear layers, by running a hollow copy with probes in their places."""
 
-import copy
-import warnings
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torch_blockops.nn.quantized_linear import QuantizedLinear
-from torch_blockops.quantization import _compat
-from torch_blockops.quantization.hollow import HollowMode, hollow
+from torch_blockops.quantization.hollow import HollowMode, hollow, hollow_copy, hollow_parameter, undisturbed
 
 _TOKENS = 4
+_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
 
 
 @dataclass
@@ -25,12 +22,16 @@ class Findings:
     routers: set[torch.nn.Module] = field(default_factory=set)
     # By the identity of each input: that tensor, which keeps the identity its own, and the layers that took it.
     inputs: dict[int, tuple[Tensor, set[torch.nn.Module]]] = field(default_factory=dict)
+    every_step_ran: bool = True
+
+    def called(self) -> set[torch.nn.Module]:
+        return {layer for _, layers in self.inputs.values() for layer in layers}
 
 
 def try_layers(model: Any, layers: Collection[torch.nn.Module]) -> Findings:
     """Run a prompt, a cached step and a training step as if `layers` were quantized. The model is not touched."""
     findings = Findings()
-    with _undisturbed():
+    with undisturbed():
         for step in (_predict, _generate, _train):
             error = _error_of(step, model, layers, findings)
             if error and findings.read:
@@ -42,11 +43,13 @@ def try_layers(model: Any, layers: Collection[torch.nn.Module]) -> Findings:
                     f"blockops.quantize: {type(model).__name__} would not run with its layers quantized "
                     f"({type(error).__name__}: {error}); skip the layer that this error comes from"
                 ) from error
+            findings.every_step_ran &= error is None
     return findings
 
 
 def _predict(model: Any, ids: Tensor) -> None:
-    model(input_ids=ids, **{"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
+    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    model(input_ids=ids, use_cache=False, **inputs)
 
 
 def _generate(model: Any, ids: Tensor) -> None:
@@ -61,8 +64,12 @@ def _train(model: Any, ids: Tensor) -> None:
 
 def _error_of(step: Any, model: Any, layers: Collection[torch.nn.Module], findings: Findings) -> Exception | None:
     mode = _Following(findings)
+
+    def probe(module: torch.nn.Module) -> _Probe | None:
+        return _Probe(module, mode) if module in layers or isinstance(module, QuantizedLinear) else None
+
     try:
-        stand_in = _hollow_copy(model, layers, mode, {}).eval()
+        stand_in = hollow_copy(model, probe).eval()
         with mode:
             step(stand_in, torch.arange(_TOKENS)[None] + 3)
     # A model's own code can raise anything.
@@ -72,7 +79,7 @@ def _error_of(step: Any, model: Any, layers: Collection[torch.nn.Module], findin
 
 
 class _Following(HollowMode):
-    """Follows each probe's output for as long as it keeps its width, to see whether it reaches a top-k."""
+    """Follows each probe's output until a product or a change of width, to see whether it reaches a top-k."""
 
     def __init__(self, findings: Findings) -> None:
         super().__init__()
@@ -82,6 +89,8 @@ class _Following(HollowMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         followed = next((self.sources[id(each)] for each in args if id(each) in self.sources), None)
+        if func in _PRODUCTS:
+            return result
         if followed and func is torch.ops.aten.topk.default:
             self.findings.routers.add(followed[1])
         elif followed and isinstance(result, Tensor) and result.shape[-1:] == followed[0].shape[-1:]:
@@ -95,7 +104,7 @@ class _Probe(torch.nn.Module):
     def __init__(self, layer: Any, mode: _Following) -> None:
         super().__init__()
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.bias = None if layer.bias is None else _hollow_parameter(layer.bias)
+        self.bias = None if layer.bias is None else hollow_parameter(layer.bias)
         # In a tuple, the layer does not become a child.
         self._stands_for, self._mode = (layer,), mode
 
@@ -109,53 +118,3 @@ class _Probe(torch.nn.Module):
         y = x.new_full((*x.shape[:-1], self.out_features), 0.01)
         self._mode.sources[id(y)] = y, self._stands_for[0]
         return y
-
-
-def _hollow_like(tensor: Tensor) -> Tensor:
-    return hollow(tensor.shape, torch.float32 if tensor.is_floating_point() else tensor.dtype)
-
-
-def _hollow_parameter(tensor: Tensor) -> torch.nn.Parameter:
-    return torch.nn.Parameter(_hollow_like(tensor), requires_grad=False)
-
-
-def _hollow_copy(module: Any, layers: Collection[torch.nn.Module], mode: _Following, copies: dict[int, Any]) -> Any:
-    if module in layers or isinstance(module, QuantizedLinear):
-        return _Probe(module, mode)
-    result = _compat.bare_copy(module)
-    makers = _hollow_parameter, _hollow_like, lambda child: _hollow_copy(child, layers, mode, copies)
-    for own, theirs, make in zip(_compat.members(result), _compat.members(module), makers, strict=True):
-        own.update({name: None if each is None else make(each) for name, each in theirs.items()})
-    for name, value in vars(module).items():
-        # What a model keeps between calls must not reach the original.
-        if isinstance(value, Tensor):
-            vars(result)[name] = _hollow_like(value)
-        elif type(value) in (list, dict, set) and vars(result).get(name) is value:
-            vars(result)[name] = value.copy()
-    if hasattr(vars(module).get("config"), "model_type"):
-        result.config = copy.deepcopy(module.config, copies)
-        _compat.use_plain_implementations(result.config)
-    return result
-
-
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """The trial leaves the random state alone, prints nothing, and is the same in whatever modes it is started."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(),
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.device("cpu"),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.set_verbosity(verbosity)

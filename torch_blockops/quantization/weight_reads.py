@@ -18,13 +18,15 @@ Path = tuple[str | int, ...]
 
 
 def layers_read_by(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    for path in _paths_to_weights(type(module)):
+    module_class: type = type(module)
+    for path in _paths_to_weights(module_class):
         # A path may start from another object than the module, or pass through a child that this one lacks.
         with contextlib.suppress(AttributeError, LookupError, TypeError):
             found: Any = module
             for step in path:
                 found = found[step] if isinstance(step, int) else dict(found.named_children())[step]
-            yield found
+            if isinstance(found, torch.nn.Module):
+                yield found
 
 
 @functools.lru_cache(maxsize=256)
