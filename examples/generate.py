@@ -18,7 +18,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def show(title: str, model: Any, tokenizer: Any, prompt: Any, tokens: int) -> float:
     """Print greedy text, and return its tokens a second."""
-    # The first run compiles kernels, and has cuDNN plan for each length.
+    # The first run compiles kernels and captures a graph. In the stock loop, cuDNN plans for each length.
     for _ in range(2 if DEVICE == "cuda" else 1):
         start = time.perf_counter()
         ids = model.generate(**prompt, max_new_tokens=tokens, do_sample=False)[0, prompt.input_ids.shape[1] :].tolist()

@@ -85,7 +85,7 @@ def assert_same_tokens(ours, stock, seed=0, **options):
 
 
 def cache_of(output):
-    return output.get("cache", output.get("past_key_values"))
+    return output["cache" if "cache" in output else "past_key_values"]
 
 
 def as_cache(cache, model):

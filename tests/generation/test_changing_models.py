@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import threading
+import types
 import weakref
 
 import pytest
@@ -116,6 +118,20 @@ def test_adapters_are_switched_scaled_and_merged(device):
         texts.append(str(assert_same_tokens(*models, **options(device)).tolist()))
         prints.add(fingerprint_of(models[0].get_base_model()))
     assert (len(set(texts)), len(prints)) == (4, 5)
+
+
+def test_the_key_of_a_graph_follows_the_call():
+    keys = []
+    graph = types.SimpleNamespace(select=keys.append, run=lambda step: step())
+    model, _ = pair()
+    fast(model, **options("cpu"))
+    workspace._IDLE[model].graph = graph
+    calls = {}, {}, {"max_new_tokens": 20}, {"repetition_penalty": 1.5}, {"repetition_penalty": 1.6}, prompt(batch=3)
+    for more in calls:
+        fast(model, **options("cpu") | more)
+    replace_data(model)
+    fast(model, **options("cpu") | calls[-1])
+    assert [before == after for before, after in itertools.pairwise(keys)] == [True, True, False, False, False, False]
 
 
 def mix_formats(model):

@@ -147,7 +147,7 @@ def test_an_error_during_capture(error, monkeypatch):
         scope.setattr(step.Step, "_launch", failing)
         if error is RuntimeError:
             assert torch.equal(model.generate(**options()), expected)
-            assert {"capture failed: on purpose"} == refusal._REPORTED
+            assert refusal.reported() == ["generate runs without a CUDA graph, since capture failed: on purpose."]
         else:
             with pytest.raises(error):
                 model.generate(**options())

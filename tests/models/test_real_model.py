@@ -10,6 +10,7 @@ from tiny_models import transformers
 
 from examples import generate
 from torch_blockops import patch
+from torch_blockops.generation import entry, workspace
 
 NAME, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
 pytestmark = pytest.mark.xdist_group("real_model")
@@ -37,6 +38,13 @@ def continues_like_stock(stock):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_the_patch_gives_the_stock_tokens(stock, continues_like_stock, cache):
     assert continues_like_stock(patch(copy.deepcopy(stock)), cache)
+
+
+@pytest.mark.full
+def test_our_loop_gives_the_stock_tokens(stock, continues_like_stock, monkeypatch):
+    monkeypatch.setattr(entry, "EVERYWHERE", True)
+    model = patch(copy.deepcopy(stock))
+    assert continues_like_stock(model, "dynamic") and model in workspace._IDLE
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -4,13 +4,14 @@ from pathlib import Path
 import torch
 
 from torch_blockops import __version__
+from torch_blockops.cli import generate
 from torch_blockops.quantization.formats import FORMATS, NVFP4
 
 _MODEL = "a folder, or the name of a model on the Hugging Face Hub"
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(prog="blockops", description="Quantize a checkpoint, and measure what that costs.")
+    top = argparse.ArgumentParser(prog="blockops", description="Quantize a checkpoint, measure it, and run it.")
     top.add_argument("--version", action="version", version=f"torch-blockops {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
 
@@ -39,7 +40,7 @@ def parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: that of MODEL")
 
-    for command in (quantize, compare):
+    for command in (quantize, compare, generate.add_parser(commands)):
         command.add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     return top
 

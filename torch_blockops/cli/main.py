@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from torch_blockops.cli import generate
 from torch_blockops.cli.arguments import parser
 
 
@@ -19,7 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         device = options.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with _quiet_libraries(), _termination_as_interrupt():
-            (run_quantize if options.command == "quantize" else run_compare)(options, device)
+            if options.command == "generate":
+                generate.run(options)
+            else:
+                (run_quantize if options.command == "quantize" else run_compare)(options, device)
     except KeyboardInterrupt:
         return _fail("interrupted", status=128 + signal.SIGINT)
     except OSError as error:

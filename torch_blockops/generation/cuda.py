@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import Tensor
 
+from torch_blockops.checkpoints.files import first_line
 from torch_blockops.generation import refusal
 
 # Held for a capture, of which PyTorch allows one at a time, and for any use of the random generator.
@@ -62,7 +63,7 @@ class StepGraph:
             except RuntimeError as error:
                 # A capture runs nothing, so the step can still be taken.
                 self._graph, self._has_failed = None, True
-                refusal.report(f"capture failed: {str(error).splitlines()[0]}", "runs without a CUDA graph")
+                refusal.report(f"capture failed: {first_line(error)}", "runs without a CUDA graph")
         if self._graph is not None and self._is_captured:
             self._graph.replay()
         else:

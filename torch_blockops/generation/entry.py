@@ -23,7 +23,7 @@ EVERYWHERE = False
 
 def set_loop(model: torch.nn.Module, is_ours: bool) -> None:
     """Give a model our loop or the stock one. Any other module, a user's subclass included, is left."""
-    cls = type(model)
+    cls: Any = type(model)
     if "_blockops_decoder" in vars(cls):
         if not is_ours:
             model.__class__ = cls.__bases__[0]

@@ -10,29 +10,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Most are tables of hooks, which `model_checks` has found empty.
-_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
-_PLAIN = frozenset((bool, int, float, str, type(None), torch.dtype))
+# Most are tables of hooks, which `model_checks` has found empty. PEFT assigns the last in each call.
+_UNREAD = {*vars(torch.nn.Module()), "generation_config"} - {"training", "_parameters", "_buffers", "_modules"}
+_PLAIN = {bool, int, float, str, type(None), torch.dtype}
+_CONTAINERS = dict, list, tuple, set
 
 
-def _frozen(value: Any) -> Hashable:
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.dtype, value.shape, value.stride()
-    if isinstance(value, dict):
-        return tuple([(name, _frozen(each)) for name, each in value.items()])
-    if isinstance(value, list | tuple | set):
-        return tuple([_frozen(each) for each in value])
-    return id(value)
+def _add(parts: list[Any], items: Iterable[tuple[Any, Any]]) -> None:
+    """One flat list, because the GPU waits while this walks hundreds of modules."""
+    for name, value in items:
+        if type(value) in _PLAIN:
+            parts += name, value
+        elif isinstance(value, _CONTAINERS):
+            if value:
+                parts += name, len(value)
+                _add(parts, value.items() if isinstance(value, dict) else enumerate(value))
+        elif isinstance(value, Tensor):
+            parts += name, value.data_ptr(), value.dtype, value.shape, value.stride()
+        else:
+            parts += name, id(value)
 
 
 def of(config: Any, modules: Iterable[torch.nn.Module]) -> Hashable:
     """It holds no reference to the model."""
-    parts: list[Hashable] = [_frozen(vars(config)), _frozen(vars(config.get_text_config()))]
+    parts: list[Any] = []
+    _add(parts, enumerate((vars(config), vars(config.get_text_config()))))
     for module in modules:
-        state = {name: each for name, each in vars(module).items() if name not in _BOOKKEEPING}
-        # PEFT assigns this anew in each call, and a step does not read it.
-        state.pop("generation_config", None)
-        parts.append((type(module), _frozen(state)))
+        parts.append(type(module))
+        _add(parts, [item for item in vars(module).items() if item[0] not in _UNREAD])
     return tuple(parts)

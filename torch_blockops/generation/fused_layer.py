@@ -82,7 +82,7 @@ def window_of(layer: Module, wiring: Wiring) -> int | None:
 class FusedLayer(Module):
     """Stands in for `layer` in the model's own forward. `state` is `decode_attention`'s caches, lengths and starts."""
 
-    def __init__(self, layer: Module, wiring: Wiring, state: Sequence[Any]) -> None:
+    def __init__(self, layer: Module, wiring: Wiring, state: tuple[Tensor, Tensor, Tensor, Tensor | None]) -> None:
         super().__init__()
         self.layer, self.wiring, self.state = layer, wiring, state
 

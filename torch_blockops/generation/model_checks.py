@@ -88,7 +88,7 @@ def _check_class(cls: Any, family_module: str) -> None:
 
 
 def wired_layers(decoder: Any) -> list[tuple[Module, Wiring]]:
-    layers = []
+    layers: list[tuple[Module, Wiring]] = []
     for layer in list(decoder.layers)[: decoder.config.num_hidden_layers]:
         family = family_of(layer)
         if family is None:

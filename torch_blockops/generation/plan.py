@@ -88,8 +88,20 @@ def make(model: Any, args: Sequence[Any], kwargs: dict[str, Any], everywhere: bo
     _check_cache(inputs[cache_name], layers)
     starts, next_positions = _read_padding(input_ids, inputs, inputs[cache_name].get_seq_length(), config)
     return Plan(
-        *(input_ids, criteria, config, named.get("streamer"), inputs, cache_name),
-        *(device, model._blockops_decoder, modules, layers, choice, most_tokens, starts, next_positions),
+        input_ids=input_ids,
+        criteria=criteria,
+        config=config,
+        streamer=named.get("streamer"),
+        model_inputs=inputs,
+        cache_name=cache_name,
+        device=device,
+        decoder=model._blockops_decoder,
+        modules=modules,
+        layers=layers,
+        choice=choice,
+        most_tokens=most_tokens,
+        starts=starts,
+        next_positions=next_positions,
     )
 
 

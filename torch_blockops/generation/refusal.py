@@ -11,6 +11,11 @@ class RefusedError(Exception):
 
 
 def report(reason: str, consequence: str = "runs the slower stock loop") -> None:
-    if reason not in _REPORTED:
-        _REPORTED.add(reason)
-        _LOGGER.warning("blockops: generate %s, since %s.", consequence, reason)
+    message = f"generate {consequence}, since {reason}."
+    if message not in _REPORTED:
+        _REPORTED.add(message)
+        _LOGGER.warning("blockops: %s", message)
+
+
+def reported() -> list[str]:
+    return sorted(_REPORTED)

@@ -32,16 +32,17 @@ def _twin(module: Module, path: Sequence[str], **children: Module) -> Module:
 class _AngleTable(Module):
     """Looks up what the model's rotary embedding gives for each position: one launch, where computing takes ten."""
 
-    def __init__(self, rotary: Module, like: Tensor, kinds: Sequence[str], size: int, workspace: Workspace) -> None:
+    def __init__(self, rotary: Any, like: Tensor, size: int, workspace: Workspace) -> None:
         super().__init__()
         positions = torch.arange(size, device=like.device)[None]
         self._tables = {}
-        for kind in [(each,) for each in kinds] or [()]:
-            angles = torch.cat(rotary(like, positions, *kind), -1)[0]
+        # A model with several kinds of layer names the kind in each call.
+        for kind in sorted(rotary.rope_type) if isinstance(rotary.rope_type, dict) else [None]:
+            angles = torch.cat(rotary(like, positions, kind) if kind else rotary(like, positions), -1)[0]
             self._tables[kind] = workspace.tensor(("angles", kind), angles.shape, angles.dtype).copy_(angles)
 
-    def forward(self, x: Tensor, position_ids: Tensor, *kind: str) -> Sequence[Tensor]:
-        return F.embedding(position_ids, self._tables[kind]).chunk(2, -1)
+    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Sequence[Tensor]:
+        return F.embedding(position_ids, self._tables[layer_type]).chunk(2, -1)
 
 
 class Step:
@@ -67,12 +68,10 @@ class Step:
         model, plan, workspace = self._model, self._plan, self._workspace
         decoder = model.get_submodule(plan.decoder)
         layers = [
-            FusedLayer(layer, wiring, (*caches, self._counters[0], self._starts))
-            for (layer, wiring), caches in zip(plan.layers, self.cache.layers, strict=True)
+            FusedLayer(layer, wiring, (keys, values, self._counters[0], self._starts))
+            for (layer, wiring), (keys, values) in zip(plan.layers, self.cache.layers, strict=True)
         ]
-        rotary = decoder.rotary_emb
-        kinds = sorted(rotary.rope_type) if isinstance(rotary.rope_type, dict) else []
-        angles = _AngleTable(rotary, self.cache.layers[0][0], kinds, self.cache.capacity, workspace)
+        angles = _AngleTable(decoder.rotary_emb, self.cache.layers[0][0], self.cache.capacity, workspace)
         parts = {"layers": torch.nn.ModuleList(layers), "rotary_emb": angles, "norm": torch.nn.Identity()}
         twin = _twin(model, plan.decoder.split("."), **parts)
         self._twin = _twin(twin, (), lm_head=FusedHead(decoder.norm, model.lm_head))

@@ -30,7 +30,8 @@ def patch(model: Model, *, generate: bool = True) -> Model:
         )
     # A subclass may have another `forward`, so only the stock classes themselves are replaced.
     for module in model.modules():
-        if patched.is_stock(stock := type(module)) and patched.is_replaceable(stock):
+        stock: Any = type(module)
+        if patched.is_stock(stock) and patched.is_replaceable(stock):
             module.__class__ = patched.subclass(stock)
             # Accelerate's hooks call the `forward` that they found.
             if getattr(getattr(module, "_old_forward", None), "__func__", None) is stock.forward:
