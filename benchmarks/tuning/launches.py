@@ -126,10 +126,12 @@ class Attention(Launch):
 
     def __call__(self, copy: int, x: Tensor, residual: Tensor) -> Tensor:
         heads = x.view(len(x), -1, 1, HEAD_DIM).split([HEADS, KV_HEADS, KV_HEADS], 1)
-        y, absent = x.new_empty(len(x), 1, HEADS, HEAD_DIM), [None] * 3
-        tensors = attention.Tensors(*heads, *self._caches[copy], y, self._lengths, None, *self._angles, *absent)
+        y = x.new_empty(len(x), 1, HEADS, HEAD_DIM)
+        given = [*heads, *self._caches[copy], y, self._lengths, None, *self._angles, None, None, None]
         with self.tuned():
-            attention.launch(tensors, attention.Options(HEAD_DIM**-0.5, None, False, None, False, 0.0, 0.0))
+            attention.launch(
+                attention.Tensors(*given), attention.Options(HEAD_DIM**-0.5, None, False, None, False, 0.0, 0.0)
+            )
         return y.flatten(1)
 
     def tiles(self) -> Iterator[Any]:

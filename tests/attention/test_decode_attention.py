@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import oracles
 import pytest
 import torch
+from ampere import as_on_ampere
 from pairwise import as_params, pairwise
 from tensors import BF16, FP16, FP32, filler, misaligned, sliced, transposed
 from verify import assert_same_bits, bits
@@ -457,3 +458,11 @@ def test_caches_of_more_than_2_to_the_31_elements(far):
     assert_same_bits(spread, step.caches)
     del memory, spread
     torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [LLAMA, BUSY, RING, replace(LLAMA, head_dim=256, tokens=16)])
+def test_the_code_for_gpus_without_clusters(layer):
+    with as_on_ampere():
+        for lengths in ([300], [0, 17, 255], EDGES * 4):
+            Step(layer, lengths, "cuda").verify()

@@ -7,6 +7,7 @@ import oracles
 import pytest
 import torch
 import torch.nn.functional as F
+from ampere import as_on_ampere
 from pairwise import as_params, pairwise
 from tensors import BF16, E4M3, FP16, FP32, every_other, misaligned, odd_stride, sliced
 from verify import assert_same_bits
@@ -343,3 +344,13 @@ def test_a_graph_of_launches_that_each_read_the_one_before(weights):
         graph.replay()
         assert result.isfinite().all()
         assert_same_bits(result, chain(torch.cuda.synchronize))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wiring", [QKV, GATED, replace(GATED, weights="nvfp4", width=4096)])
+def test_the_code_for_gpus_without_tma(wiring):
+    layer = Layer(wiring, "cuda")
+    with as_on_ampere():
+        for rows in (1, 13, 40):
+            inputs = layer.inputs(rows)
+            layer.check(layer(*inputs), *inputs)

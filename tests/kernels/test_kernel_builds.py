@@ -1,6 +1,7 @@
 """Every kernel compiles, GPU or not."""
 
 import pytest
+import torch
 from paths import POOL_PATHS, QK_NORM_ROPE_PATHS
 from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, SAMPLES, TRANSPOSING, make_inputs, shape_for
 
@@ -8,49 +9,32 @@ pytest.importorskip("cutlass")
 
 from compile_only import kernels_of
 
-from cute_kernels.runtime import cache, device
+from cute_kernels.runtime import device
 
-ELF_MAGIC = b"\x7fELF"
 # The other backward ops run their forward op's kernel. These have their own, and then one that adds up partial sums.
 WEIGHT_GRADIENTS = ["_rms_norm_backward", "_qk_norm_rope_backward"]
 SAME_KERNEL = ["global_avg_pool", "global_lp_pool"]  # as global_max_pool
 
 
-@pytest.fixture(scope="module", autouse=True)
-def empty_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BLOCKOPS_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
-        patch.setattr(cache, "_LOADED", {})
-        yield
-
-
-def assert_builds(kernels):
-    assert kernels
-    for kernel in kernels:
-        assert callable(cache.load(kernel))
-        # The host's object file, and the GPU's inside it.
-        assert cache.entry_path(kernel).read_bytes().count(ELF_MAGIC) >= 2
-
-
 @pytest.mark.parametrize("name", KERNEL_OPS + BACKWARD_OPS)
-def test_every_sample_builds_for_hopper(name):
+def test_every_sample_builds_for_hopper(name, assert_builds):
     assert_builds({kernel for sample in SAMPLES[name] for kernel in kernels_of(name, *sample.make("cpu"))})
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "fused_add_rms_norm_inplace", "fused_add_rms_norm_nvfp4", "rms_norm_fp8"])
-def test_a_row_too_wide_for_registers_builds(name):
+def test_a_row_too_wide_for_registers_builds(name, assert_builds):
     assert_builds(kernels_of(name, *make_inputs(name, "cpu", (2, 131072))))
 
 
 @pytest.mark.parametrize("name", ["dequantize_nvfp4", "dequantize_fp8", "swiglu_mxfp8", "quantize_fp8_dual"])
-def test_a_row_with_64_bit_columns_builds(name):
+def test_a_row_with_64_bit_columns_builds(name, assert_builds):
     args, kwargs = make_inputs(name, "cpu", (1, 128))
     wide = [t.new_empty(1, t.shape[1] * (2**20 + 1)) if t.ndim == 2 else t for t in args]
     assert_builds(kernels_of(name, wide, kwargs))
 
 
 @pytest.mark.parametrize("name, path", [("_qk_norm_rope_backward", "many-96"), ("qk_norm_rope", "many-768")])
-def test_several_heads_a_thread_fit_in_shared_memory(name, path):
+def test_several_heads_a_thread_fit_in_shared_memory(name, path, assert_builds):
     shape, dtype, options = QK_NORM_ROPE_PATHS[path]
     assert_builds(kernels_of(name, *make_inputs(name, "cpu", shape, dtype, **options)))
 
@@ -63,12 +47,18 @@ def test_a_pool_takes_a_few_launches(path):
 
 @pytest.mark.parametrize("capability", [80, 89, 100, 120])
 @pytest.mark.parametrize("name", [name for name in KERNEL_OPS if name in CORE_OPS and name not in SAME_KERNEL])
-def test_builds_for_other_architectures(name, capability):
+def test_builds_for_other_architectures(name, capability, assert_builds):
     assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), capability))
 
 
+def test_many_row_scales_take_a_second_kernel_that_builds(assert_builds):
+    kernels = kernels_of("quantize_fp8_dual", [torch.empty(8192, 4096, dtype=torch.bfloat16)], {})
+    assert len(kernels) == 2
+    assert_builds(kernels)
+
+
 @pytest.mark.parametrize("name", WEIGHT_GRADIENTS)
-def test_backward_ops_build_for_ampere(name):
+def test_backward_ops_build_for_ampere(name, assert_builds):
     assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), 80))
 
 

@@ -182,6 +182,17 @@ def test_fp8_tiles_past_32_bits_and_the_grid_limits(shape, block):
     assert_same_bits(decoded[row:, column:], verify("dequantize_fp8", (data, scales), kwargs))
 
 
+@pytest.mark.parametrize("scale_format", ["fp32", "pow2"])
+@pytest.mark.parametrize("shape", [(8192, 4096), (3, 2051, 5509)])
+@pytest.mark.usefixtures("dirty_allocations")
+def test_many_row_scales_of_both_orientations(shape, scale_format):
+    """At this size they are first written by columns."""
+    x, kwargs = normal(*shape), dict(scale_format=scale_format)
+    expected = [*run("quantize_fp8", (x,), kwargs), *run("quantize_fp8", (x.mT.contiguous(),), kwargs)]
+    for _ in range(2):
+        assert_same_bits(run("quantize_fp8_dual", (x,), kwargs), expected)
+
+
 def test_column_scales_past_the_grid_limits():
     x, kwargs = normal(8388481, 256), dict(scale_layout="column")
     assert_same_bits([t[-5:] for t in run("quantize_fp8", (x,), kwargs)], verify("quantize_fp8", (x[-5:],), kwargs))

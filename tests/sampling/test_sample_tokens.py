@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from ampere import as_on_ampere
 from tensors import BF16, FP16, FP32, every_other, gapped, misaligned, odd_stride, sliced
 
 from torch_blockops import sample_tokens
@@ -223,3 +224,11 @@ def test_a_graph_draws_anew_and_the_same_noise_repeats():
         assert torch.equal(sample_tokens(logits, noise, top_p=0.9), tokens)
         draws.add(tuple(tokens.tolist()))
     assert len(draws) == 20
+
+
+@pytest.mark.gpu
+def test_the_code_for_gpus_without_clusters():
+    logits = varied_logits(5, 50257, BF16, "cuda")
+    with as_on_ampere():
+        for filters in FILTERS:
+            verify(logits, filters)
