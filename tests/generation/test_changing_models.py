@@ -21,6 +21,7 @@ from looping import (
     steps_taken,
 )
 from tiny_models import LAYERS, counted_ops, transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_blockops import patch, quantize
 from torch_blockops.generation import fingerprint, model_checks, step, workspace
@@ -178,6 +179,25 @@ def test_the_ops_of_a_step(family, format, monkeypatch):
         expected |= {"fused_linear": 1, "rms_norm": 2 * LAYERS, "swiglu": LAYERS}
         expected |= {"quantize_fp8": 7 * LAYERS, "fp8_linear": 7 * LAYERS}
     assert steps == [expected]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_step_launches_four_of_pytorchs_kernels(family, monkeypatch):
+    launch, names = step.Step._launch, []
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "aten" and not func.is_view:
+                names.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    def listing(self):
+        with Listing():
+            launch(self)
+
+    monkeypatch.setattr(step.Step, "_launch", listing)
+    fast(pair(family)[0], **options("cpu", max_new_tokens=2, do_sample=True, top_p=0.9))
+    assert names == ["embedding", "embedding", "copy_", "add_"]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

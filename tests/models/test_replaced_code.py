@@ -60,6 +60,23 @@ def test_a_replacement_is_kept(name, order, monkeypatch, request):
     assert relative_error(ours(IDS).logits, stock(IDS).logits) < 1e-5
 
 
+@torch.no_grad()
+def test_a_compiled_model_has_our_ops_until_the_replacement(monkeypatch):
+    torch._dynamo.reset()
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    compiled = torch.compile(patch(tiny("llama")), backend=backend, fullgraph=True)
+    compiled(IDS)
+    assert all(name in graphs[0] for name in ("apply_rope_table", "fused_add_rms_norm", "swiglu"))
+    rotate_half = LLAMA.rotate_half
+    monkeypatch.setattr(LLAMA, "rotate_half", lambda x: -rotate_half(x))
+    assert relative_error(compiled(IDS).logits, tiny("llama")(IDS).logits) < 1e-5
+
+
 def test_our_ops_return_with_the_original(monkeypatch):
     model = patch(tiny("llama"))
     with monkeypatch.context() as scope, counted_ops() as meanwhile:
