@@ -84,6 +84,14 @@ def test_repetition_penalty(penalty, device):
     assert not torch.equal(penalized, assert_same_tokens(ours, stock, **options))
 
 
+def test_a_penalty_that_overlooks_the_start_of_the_prompt(device):
+    models, texts = pair("llama", device), []
+    for overlooked in (None, 10):
+        processors = transformers.LogitsProcessorList([transformers.RepetitionPenaltyLogitsProcessor(0.2, overlooked)])
+        texts.append(assert_same_tokens(*models, **prompt(device, 2), max_new_tokens=6, logits_processor=processors))
+    assert not torch.equal(*texts)
+
+
 def test_several_eos_tokens_and_the_lengths(device):
     ours, stock = pair("llama", device)
     options = prompt(device, 3)
