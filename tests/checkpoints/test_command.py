@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 import os
@@ -16,6 +17,7 @@ from stored_models import (
     edited_tensors,
     multimodal_gemma,
     names_of,
+    run_blockops,
     same_bytes,
     save_tiny,
     stock,
@@ -26,7 +28,6 @@ from tiny_models import relative_error, tiny, token_ids, transformers
 import torch_blockops as ops
 from torch_blockops.checkpoints import convert
 from torch_blockops.checkpoints.shards import ShardWriter
-from torch_blockops.cli.main import main
 from torch_blockops.nn import NVFP4Linear
 
 
@@ -45,15 +46,7 @@ def sharded(tmp_path_factory):
 
 @pytest.fixture
 def blockops(capsys):
-    def run(*arguments, status=0):
-        """Return what the command prints: its report, or its one line of error."""
-        capsys.readouterr()
-        assert main([str(argument) for argument in arguments]) == status
-        out, error = capsys.readouterr()
-        assert (out, error.count("\n")) == ("", 1) if status else error == ""
-        return error if status else out
-
-    return run
+    return functools.partial(run_blockops, capsys)
 
 
 @pytest.mark.parametrize(("format", "rule"), [("nvfp4", None), ("nvfp4", "max"), ("fp8", None)])
@@ -101,6 +94,8 @@ def test_it_reports_sizes_errors_and_layers_that_do_not_fit(blockops, tmp_path):
     before, after = ((folder / "model.safetensors").stat().st_size / 1000 for folder in (source, out))
     assert f"{before:.1f} kB before, {after:.1f} kB after" in report
     ours, original = ops.load(out), stock(source)
+    share = sum(original.get_submodule(name).weight.numel() for name in names_of(ours, NVFP4Linear))
+    assert f"held {share / original.num_parameters():.1%} of the weights' bytes" in report and "Warning" not in report
     errors = {
         name: relative_error(decoded_layer(ours.get_submodule(name)), original.get_submodule(name).weight)
         for name in names_of(ours, NVFP4Linear)
@@ -187,7 +182,7 @@ def test_it_refuses_an_existing_out_a_quantized_model_and_a_wrong_skip(single, b
     assert os.listdir(tmp_path) == ["out"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
 def test_an_interruption_leaves_nothing(number, sharded, blockops, tmp_path, monkeypatch):
     write = ShardWriter.write
 
@@ -197,13 +192,25 @@ def test_an_interruption_leaves_nothing(number, sharded, blockops, tmp_path, mon
         signal.raise_signal(number)
 
     monkeypatch.setattr(ShardWriter, "write", interrupted)
-    # A job in the background of a shell starts with SIGINT ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A job in the background of a shell starts with some signals ignored.
+    before = signal.signal(number, lambda *_: pytest.fail("the command did not take the signal"))
     try:
         assert "interrupted" in blockops("quantize", sharded, tmp_path / "out", "--format", "fp8", status=130)
     finally:
-        signal.signal(signal.SIGINT, before)
+        signal.signal(number, before)
     assert not os.listdir(tmp_path)
+
+
+def test_a_hang_up_under_nohup_does_not_stop_it(single, blockops, tmp_path, monkeypatch):
+    write = ShardWriter.write
+    monkeypatch.setattr(
+        ShardWriter, "write", lambda *arguments: (signal.raise_signal(signal.SIGHUP), write(*arguments))
+    )
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        blockops("quantize", single, tmp_path / "out", "--format", "fp8")
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 @torch.no_grad()

@@ -8,6 +8,8 @@ import pytest
 import torch
 from tiny_models import VOCABULARY, tiny, transformers
 
+from torch_blockops.cli.main import main
+
 safetensors = pytest.importorskip("safetensors.torch")
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
@@ -83,3 +85,12 @@ def edited_json(path):
     content = json.loads(path.read_text())
     yield content
     path.write_text(json.dumps(content))
+
+
+def run_blockops(capsys, *arguments, status=0):
+    """Return what the command prints: its report, or its one line of error."""
+    capsys.readouterr()
+    assert main([str(argument) for argument in arguments]) == status
+    out, error = capsys.readouterr()
+    assert (out, error.count("\n")) == ("", 1) if status else error == ""
+    return error if status else out

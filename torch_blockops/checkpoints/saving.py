@@ -6,12 +6,13 @@ share its configuration but have other names, and `transformers` has no hook tha
 
 import functools
 import inspect
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from transformers.modeling_utils import PreTrainedModel
 
 from torch_blockops.checkpoints import split_experts
 from torch_blockops.checkpoints._compat import saves_only_adapters
@@ -22,8 +23,7 @@ from torch_blockops.checkpoints.shards import INDEX, SINGLE
 from torch_blockops.quantization.formats import NVFP4, Format, formats_in
 from torch_blockops.quantization.report import listed
 
-_model_class = sys.modules["transformers.modeling_utils"].PreTrainedModel
-_stock_save = _model_class.save_pretrained
+_stock_save = PreTrainedModel.save_pretrained
 
 
 @functools.wraps(_stock_save)
@@ -80,4 +80,4 @@ def _warn_if_hidden(folder: Path) -> None:
         )
 
 
-_model_class.save_pretrained = _save_pretrained
+PreTrainedModel.save_pretrained = _save_pretrained

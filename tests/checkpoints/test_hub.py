@@ -1,0 +1,78 @@
+"""Models given by name, from a cache that the test fills and with the Hub's client offline."""
+
+import shutil
+
+import pytest
+import torch
+from stored_models import edited_json, save_tiny, stock
+from tiny_models import token_ids
+
+import torch_blockops as ops
+from torch_blockops.cli.main import main
+
+hub = pytest.importorskip("huggingface_hub")
+
+NAME, COMMIT = "tests/tiny", "0123456789" * 4
+IDS = token_ids("cpu")
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "cache" / "models--tests--tiny"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(COMMIT)
+    return repository / "snapshots" / COMMIT
+
+
+@pytest.fixture
+def knows_of_a_licence(monkeypatch):
+    """Once it has listed a repository, the client refuses offline a snapshot that lacks a file that is asked for."""
+    download = hub.snapshot_download
+
+    def refusing(*arguments, allow_patterns, **options):
+        if "LICENSE*" in allow_patterns:
+            raise hub.errors.LocalEntryNotFoundError("the cached snapshot is incomplete")
+        return download(*arguments, allow_patterns=allow_patterns, **options)
+
+    monkeypatch.setattr(hub, "snapshot_download", refusing)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "200KB"])
+def test_what_from_pretrained_cached_is_enough(shard_size, snapshot, knows_of_a_licence, tmp_path, capsys):
+    save_tiny(snapshot, shard_size=shard_size)
+    assert torch.equal(ops.load(NAME)(IDS).logits, stock(snapshot)(IDS).logits)
+    assert main(["quantize", NAME, str(tmp_path / "out"), "--format", "nvfp4"]) == 0
+    assert "Warning: the Hub is out of reach" in capsys.readouterr().out
+
+
+def test_a_name_or_a_shard_that_is_not_cached_is_named(snapshot):
+    with pytest.raises(OSError, match="tests/other is not a folder, and cannot be downloaded"):
+        ops.load("tests/other")
+    (shard := min(save_tiny(snapshot, shard_size="200KB").glob("*.safetensors"))).unlink()
+    with pytest.raises(OSError, match=shard.name):
+        ops.load(NAME)
+
+
+@pytest.mark.parametrize("settings", [{"quantization_config": {"quant_method": "awq"}}, {"model_type": "awq"}])
+def test_a_configuration_is_refused_before_more_is_fetched(settings, snapshot, tmp_path, monkeypatch, capsys):
+    with edited_json(save_tiny(remote := tmp_path / "remote") / "config.json") as config:
+        config |= settings
+    snapshot.mkdir(parents=True)
+
+    def fetch(repository, name, **_):
+        if not (remote / name).exists():
+            raise hub.errors.LocalEntryNotFoundError(name)
+        return shutil.copy(remote / name, snapshot)
+
+    monkeypatch.setattr(hub, "hf_hub_download", fetch)
+    monkeypatch.setattr(
+        hub, "snapshot_download", lambda *_, **__: shutil.copytree(remote, snapshot, dirs_exist_ok=True)
+    )
+    with pytest.raises(ValueError, match="'awq'"):
+        ops.load(NAME)
+    assert (
+        main(["quantize", NAME, str(tmp_path / "out"), "--format", "fp8"]) == 1 and "'awq'" in capsys.readouterr().err
+    )
+    assert [path.name for path in snapshot.iterdir()] == ["config.json"]
