@@ -7,15 +7,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import cutlass
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from cute_kernels.attention.problem import PARTIAL_BYTES, Scalars, SharedLayout, Tensors
 from cute_kernels.attention.softmax import LOG2_E
 from cute_kernels.attention.unit import Unit
-from cute_kernels.core import ptx
+from cute_kernels.core import ptx, tma
 from cute_kernels.core.control import select, when
 from cute_kernels.core.numbers import elements, fragment_of, narrow, pairwise
+from cute_kernels.core.reduce import each_across_threads
 from cute_kernels.core.tile import ceil_div, load_vector, store_vector
+
+_SENT_BYTES = 24
 
 
 class Partial(NamedTuple):
@@ -37,6 +41,32 @@ def _merged(partials: Sequence[Partial]) -> Partial:
     ]
     *outputs, total = (pairwise(operator.add, column) for column in zip(*terms, strict=True))
     return Partial(outputs, largest, total)
+
+
+def _across_lanes(own: Partial, lanes: int) -> Partial:
+    def reduced(combine: Callable[[Float32, Float32], Float32], values: list[Float32]) -> list[Float32]:
+        return each_across_threads(combine, values, lanes, 1)
+
+    (largest,) = reduced(ptx.larger, [own.largest])
+    decay = ptx.approximate("ex2", own.largest - largest)
+    *outputs, total = reduced(operator.add, [value * decay for value in (*own.outputs, own.total)])
+    return Partial(outputs, largest, total)
+
+
+def _owned(layout: SharedLayout, split: Int32) -> Int32:
+    return cutlass.max(cutlass.min(layout.problem.tasks - split * layout.owned_tasks, layout.owned_tasks), 0)
+
+
+def open_inbox(layout: SharedLayout, shared: Int32, split: Int32) -> None:
+    """Once every CTA of a cluster has called this and `cluster_wait`, they may send to each other."""
+
+    def set_up() -> None:
+        tma.make_barrier(shared + layout.barrier, 1)
+        tma.arrive_expecting(shared + layout.barrier, _owned(layout, split) * (layout.tile.splits * _SENT_BYTES))
+        tma.publish_barriers()
+
+    when(cute.arch.thread_idx()[0] == 0, set_up)
+    cute.arch.cluster_arrive_relaxed()
 
 
 @dataclass(frozen=True)
@@ -87,28 +117,25 @@ class Combiner:
             self._each(tasks, lambda task: self._leave(task, split, self._of_warps(shared, task)))
 
     def _finish_in_cluster(self, shared: Int32, split: Int32) -> None:
-        """Each CTA owns a run of tasks. The others write to it, so that one barrier is enough."""
-        splits, tasks, inbox = self.layout.tile.splits, self.layout.problem.tasks, shared + self.layout.inbox
-        run = ceil_div(tasks, splits)
+        layout, splits, run = self.layout, self.layout.tile.splits, self.layout.owned_tasks
+        inbox, barrier = shared + layout.inbox, shared + layout.barrier
 
         def send(task: Int32) -> None:
             outputs, *statistics = self._of_warps(shared, task)
-            place = inbox + (split * run + Int32(Uint32(task) % run)) * PARTIAL_BYTES
-            target = ptx.in_block_of_cluster(place, Int32(Uint32(task) // run))
+            place = inbox + (Int32(Uint32(task) % run) * splits + split) * PARTIAL_BYTES
             for offset, values in ((0, outputs), (16, statistics)):
-                ptx.store_shared_words(target + offset, [each.bitcast(Uint32) for each in values], in_cluster=True)
+                tma.send(Int32(Uint32(task) // run), place + offset, [v.bitcast(Uint32) for v in values], barrier)
 
         def receive(index: Int32) -> None:
-            places, task = [inbox + (each * run + index) * PARTIAL_BYTES for each in range(splits)], split * run + index
-            partials = [Partial.load_shared(place, place + 16) for place in places]
-            when(tasks % splits == 0 or task < tasks, lambda: self._write(task, partials))
+            """Neighbouring lanes take the partial results of one task."""
+            place, own = inbox + cutlass.min(index, run * splits - 1) * PARTIAL_BYTES, Int32(Uint32(index) // splits)
+            tma.wait(barrier, Int32(0))
+            merged = _across_lanes(Partial.load_shared(place, place + 16), splits)
+            is_writer = (index & splits - 1 == 0) & (own < _owned(layout, split))
+            when(is_writer, lambda: self._write(split * run + own, [merged]))
 
-        # Every CTA arrived here when it started, so all their shared memory exists.
-        cute.arch.cluster_wait()
-        self._each(tasks, send)
-        cute.arch.cluster_arrive()
-        cute.arch.cluster_wait()
-        self._each(run, receive)
+        self._each(layout.problem.tasks, send)
+        self._each(ceil_div(run * splits, 32) * 32, receive)
 
     def _in_scratch(self, task: Int32, split: Any) -> Int64:
         index = (Int64(self.unit_index) * self.layout.tile.splits + split) * self.layout.problem.tasks + task

@@ -3,7 +3,7 @@ from typing import Any
 
 from cutlass import Int32, Uint8, Uint32, cute
 
-from cute_kernels.attention.combine import Combiner
+from cute_kernels.attention.combine import Combiner, open_inbox
 from cute_kernels.attention.loads import KEYS, VALUES, CacheLoader
 from cute_kernels.attention.new_tokens import NewTokens
 from cute_kernels.attention.problem import Problem, SharedLayout, Tile
@@ -62,7 +62,7 @@ class AttentionKernel(_Program):
         unit, split = Unit.of(self.problem, call, block // tile.splits), Int32(block % tile.splits)
         shared, takes_new_keys = Int32(cute.arch.get_dyn_smem(Uint8, 16).toint()), split == tile.splits - 1
         if tile.in_cluster:
-            cute.arch.cluster_arrive_relaxed()
+            open_inbox(layout, shared, split)
         if self.architecture.overlaps_launches:
             # The lengths may not be written yet. A wrong guess only prefetches the wrong keys.
             guess = CacheLoader(
@@ -70,6 +70,7 @@ class AttentionKernel(_Program):
             )
             for turn in range(_PREFETCHED_TURNS):
                 guess.prefetch(turn)
+            when(tile.in_cluster, cute.arch.cluster_wait)
             cute.arch.griddepcontrol_wait()
         counts, new_tokens = Span.counts(tensors, unit), NewTokens(layout, tensors, call, unit, warp, takes_new_keys)
         loader = CacheLoader(layout, tensors, call, unit, Span.of(call, counts), shared, split, warp)

@@ -1,13 +1,15 @@
 """Each warp streams its own chunks of the cache through its own stages, so no warp waits for another."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
 from cute_kernels.attention.problem import CHUNK, Scalars, SharedLayout, Tensors
 from cute_kernels.attention.unit import Span, Unit
-from cute_kernels.core import ptx
+from cute_kernels.core import ptx, tma
 from cute_kernels.core.control import select, when
 
 KEYS, VALUES = 0, 1
@@ -52,9 +54,14 @@ class CacheLoader:
         return cache.at(self.unit.sequence, self.unit.kv_head, slot), exists
 
     def prefetch(self, turn: int) -> None:
-        lane, size = cute.arch.thread_idx()[0] & 31, Int32(2 * self.layout.problem.head_dim)
-        (keys, exists), (values, _) = (self._row_address(which, turn, lane & CHUNK - 1) for which in (KEYS, VALUES))
-        when(exists, lambda: ptx.prefetch_to_l2(select(lane < CHUNK, keys, values), size))
+        """As far as the chunk's rows lie one after another."""
+        key, slots, row_bytes = self.first_key(turn), self.call.slots, 2 * self.layout.problem.head_dim
+        slot = Int32(Uint32(key) % Uint32(slots))
+        rows = cutlass.min(cutlass.min(self.span.length - key, slots - slot), CHUNK)
+        for cache in (self.tensors.key_cache, self.tensors.value_cache):
+            wanted = (rows > 0) & (cache.byte_strides[-1] == row_bytes) & tma.is_elected()
+            start = cache.at(self.unit.sequence, self.unit.kv_head, slot)
+            when(wanted, functools.partial(ptx.prefetch_to_l2, start, rows * row_bytes))
 
     def fetch(self, which: int, turn: Any) -> None:
         """One group of copies, which may be empty. Rows past the length become zeros, whatever the cache holds."""

@@ -9,6 +9,7 @@ from cutlass import Float32, Int32, Int64
 
 from cute_kernels.core.numbers import ELEMENT_TYPES
 from cute_kernels.core.tile import ceil_div, load_vector
+from cute_kernels.core.tma import BARRIER_BYTES
 
 # The keys that a warp takes at a time, and the most query rows of a unit.
 CHUNK = 16
@@ -155,6 +156,14 @@ class SharedLayout:
         return self.new_values + self.problem.most_tokens * self.pitch
 
     @property
+    def owned_tasks(self) -> int:
+        """Each CTA of a cluster finishes a run of this many."""
+        return ceil_div(self.problem.tasks, self.tile.splits)
+
+    @property
+    def barrier(self) -> int:
+        return self.inbox + self.tile.in_cluster * self.owned_tasks * self.tile.splits * PARTIAL_BYTES
+
+    @property
     def size(self) -> int:
-        splits = self.tile.splits
-        return self.inbox + self.tile.in_cluster * ceil_div(self.problem.tasks, splits) * splits * PARTIAL_BYTES
+        return self.barrier + BARRIER_BYTES

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Int32, Int64
+from cutlass import Int32, Int64, Uint32
 
 from cute_kernels.core import ptx
 
@@ -22,8 +22,15 @@ def arrive(barrier: Int32) -> None:
     ptx.effect("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
 
 
-def arrive_expecting(barrier: Int32, byte_count: int) -> None:
-    ptx.effect(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {byte_count};", barrier)
+def arrive_expecting(barrier: Int32, byte_count: Int32 | int) -> None:
+    ptx.effect("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, Int32(byte_count))
+
+
+def send(rank: Int32, address: Int32, words: Sequence[Uint32], barrier: Int32) -> None:
+    """Store two or four words in a CTA of the cluster, and count their bytes on its barrier. It needs no fence."""
+    name = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v{len(words)}.b32"
+    places = (ptx.in_block_of_cluster(each, rank) for each in (address, barrier))
+    ptx.effect(f"{name} [$0], {ptx.registers(2, len(words))}, [$1];", *places, *words)
 
 
 def wait(barrier: Int32, parity: Int32) -> None:

@@ -55,7 +55,7 @@ class Loader:
         consume(slot, self.shared + layout.resident_x(self._stage(turn)) if layout.x_is_resident else slot)
 
     def _prefetch_weights(self) -> None:
-        """The CTAs of a cluster take its rows in turn."""
+        """The warps of a cluster take its rows in turn, since a warp issues one row's prefetch at a time."""
         tile, stages = self.layout.tile, self.overlap.prefetch * self.layout.tile.split_k
 
         def prefetch(source: Source, row: Int32) -> None:
@@ -63,7 +63,8 @@ class Loader:
             ptx.prefetch_to_l2(source.row_address(row), Int32(size))
 
         def each_source() -> None:
-            first, step = cute.arch.thread_idx()[0] * tile.split_k + self.k_rank, tile.threads * tile.split_k
+            thread, step = cute.arch.thread_idx()[0], tile.threads * tile.split_k
+            first = ((thread & 31) * (tile.threads // 32) + (thread >> 5)) * tile.split_k + self.k_rank
             for source in self.sources:
                 if source.is_weight and source.operand.alignment == VECTOR_BYTES:
                     repeat(first, source.rows, step, functools.partial(prefetch, source))
