@@ -20,7 +20,11 @@ import torch_blockops
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory):
+def failures(tmp_path_factory, request):
+    """One pair of processes runs all the checks that were selected."""
+    users = [item for item in request.session.items if item.path == request.path and "failures" in item.fixturenames]
+    selected = [item.callspec.params["name"] for item in users]
+
     @functools.cache
     def run(device):
         folder = tmp_path_factory.mktemp(device)
@@ -29,7 +33,7 @@ def failures(tmp_path_factory):
         if device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         command = sys.executable, sharded_checks.__file__, device
-        ranks = [subprocess.Popen([*command, rank, folder], env=environment) for rank in "01"]
+        ranks = [subprocess.Popen([*command, rank, folder, *selected], env=environment) for rank in "01"]
         try:
             codes = [rank.wait(900) for rank in ranks]
         finally:

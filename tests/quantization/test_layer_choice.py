@@ -40,7 +40,10 @@ def left_in(model):
 )
 def test_what_must_stay_stays_and_the_model_runs(family, left):
     model = ops.quantize(tiny_family(family), "nvfp4")
-    assert left_in(model) == left
+    # Jamba's router is a `Linear` in some releases.
+    assert left_in(model) - {"router"} == left and not [
+        each for each in names_of(model, NVFP4Linear) if "router" in each
+    ]
     assert model.generate(IDS, max_new_tokens=2, min_new_tokens=2).shape == (2, 18)
     assert model.train()(IDS, use_cache=False).logits.isfinite().all()
 

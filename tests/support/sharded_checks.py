@@ -1,4 +1,4 @@
-"""What each of the two processes of test_sharding.py runs: `sharded_checks.py DEVICE RANK FOLDER`.
+"""What each of the two processes of test_sharding.py runs: `sharded_checks.py DEVICE RANK FOLDER CHECK...`.
 
 Each rank also computes the whole result alone, and compares its own shard with that.
 """
@@ -433,7 +433,7 @@ def fsdp(mesh):
     assert_equal([t.grad for t in block.parameters()], [t.grad for t in twin.parameters()])
 
 
-def main(device, rank, folder):
+def main(device, rank, folder, selected):
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(0)
@@ -441,6 +441,8 @@ def main(device, rank, folder):
     dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, world_size=2, rank=rank)
     mesh, failures = DeviceMesh.from_group(dist.group.WORLD, device), {}
     for name, function in (CUDA_CHECKS if device == "cuda" else CHECKS).items():
+        if name not in selected:
+            continue
         torch.manual_seed(0)
         try:
             function(mesh)
@@ -452,4 +454,4 @@ def main(device, rank, folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))
+    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:])

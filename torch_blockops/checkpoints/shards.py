@@ -106,7 +106,7 @@ def _listing(source: Source) -> dict[Path, set[str]]:
         if not _is_file_name(name):
             raise ValueError(f"{first} puts {key} in {name!r}, which is not the name of a file beside it")
         listing.setdefault(name, set()).add(key)
-    return {path: listing[path.name] for path in source.files(sorted(listing))}
+    return {source.file(name): keys for name, keys in sorted(listing.items())}
 
 
 def _is_file_name(name: Any) -> bool:

@@ -1,7 +1,7 @@
 """Where a checkpoint comes from: a folder, or a model on the Hub, of which each file is fetched when it is needed."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,31 +35,20 @@ class Source:
                 hf_hub_download(self._repository, name, revision=self.folder.name)
         return self.folder / name
 
-    def files(self, names: Iterable[str]) -> list[Path]:
-        if not self._repository:
-            return [self.folder / name for name in names]
-        from huggingface_hub import errors, snapshot_download
-
-        names = list(names)
-        with self._downloading(), suppress(errors.LocalEntryNotFoundError):
-            snapshot_download(self._repository, revision=self.folder.name, allow_patterns=names)
-        return [self.folder / name for name in names]
-
     def fetch_companions(self) -> bool:
-        """Return False if the Hub is out of reach, and the cache is known to lack some of them."""
-        if self._repository:
-            from huggingface_hub import errors, snapshot_download
+        """Return False if the Hub is out of reach, so that the cache may lack some of them."""
+        if not self._repository:
+            return True
+        from huggingface_hub import errors, is_offline_mode, snapshot_download
 
-            # The numbered folders are those of sentence-transformers. The ignored ones hold copies for other programs.
-            wanted, copies = [*companions.PATTERNS, "[0-9]*_*/*"], ["original/*", "onnx/*"]
-            with self._downloading():
-                try:
-                    snapshot_download(
-                        self._repository, revision=self.folder.name, allow_patterns=wanted, ignore_patterns=copies
-                    )
-                except errors.LocalEntryNotFoundError:
-                    return False
-        return True
+        # The numbered folders are those of sentence-transformers. The ignored ones hold copies for other programs.
+        wanted, copies = [*companions.PATTERNS, "[0-9]*_*/*"], ["original/*", "onnx/*"]
+        with self._downloading(), suppress(errors.LocalEntryNotFoundError):
+            # Given a commit, some releases of the client do not turn to the cache when the Hub is out of reach.
+            if Path(snapshot_download(self._repository, allow_patterns=wanted, ignore_patterns=copies)) != self.folder:
+                raise OSError("it changed during the download")
+            return not is_offline_mode()
+        return False
 
     @contextmanager
     def _downloading(self) -> Iterator[None]:
