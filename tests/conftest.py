@@ -1,9 +1,26 @@
 import os
+import zlib
+from collections import defaultdict
 
 import pytest
 import torch
 
 pytest.register_assert_rewrite("verify")
+
+# How many cases the quick tier keeps of each test whose id holds one of these. Their cases are slow and much alike.
+QUICK_CASES = {
+    "test_opcheck.py::test_opcheck[": 40,
+    "test_fp8_paddle.py": 24,
+    "test_compile.py::test_the_number_of_rows": 12,
+    "test_compile.py::test_empty": 12,
+    "test_sharding.py": 24,
+    "test_kernel_builds.py::test_the_number_of_rows": 2,
+    "test_kernel_builds.py::test_every_sample": 6,
+    "test_kernel_builds.py::test_builds_for_other": 16,
+    "test_backend.py::test_a_family": 2,
+    "test_backend.py::test_dynamic_shapes": 1,
+    "test_rule_rope.py::test_each_form": 5,
+}
 
 
 def pytest_addoption(parser):
@@ -16,10 +33,23 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # the workers already fill the cores
 
 
+def beyond_the_quick_tier(items):
+    """A hash of their ids picks the cases, so every run and every worker has the same."""
+    beyond, cases = {item for item in items if item.get_closest_marker("full")}, defaultdict(list)
+    for item in items:
+        most = next((most for part, most in QUICK_CASES.items() if part in item.nodeid), None)
+        if most and item not in beyond:
+            cases[item.function, bool(item.get_closest_marker("gpu")), most].append(item)
+    for (*_, most), alike in cases.items():
+        beyond.update(sorted(alike, key=lambda item: zlib.crc32(item.name.encode()))[most:])
+    return beyond
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        beyond = beyond_the_quick_tier(items)
+        config.hook.pytest_deselected(items=list(beyond))
+        items[:] = [item for item in items if item not in beyond]
     if torch.cuda.is_available():
         return
     for item in items:

@@ -116,6 +116,7 @@ def load_in_step(kernel, barrier):
         verify("swiglu", *make_inputs("swiglu", "cuda"))
 
 
+@pytest.mark.full
 def test_eight_processes_on_a_cold_cache_leave_whole_entries(folder, compiles):
     kernel, context = small_kernel(), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(8, context) as pool:
