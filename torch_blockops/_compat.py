@@ -2,12 +2,13 @@
 
 import contextlib
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
+from torch.nn.modules import module as torch_module
 
 Op = Any  # `torch.ops.blockops.<name>.default`
 
@@ -97,7 +98,7 @@ RECORDS_IN_TRANSFORMS = bool(
 )
 
 
-# Attributes that `torch.library` and `torch.fx` rest on themselves, and to which there is no other way.
+# Attributes that `torch.library`, `torch.fx` and `torch.nn` rest on themselves, and to which there is no other way.
 
 
 def schema_of(op: Op) -> torch.FunctionSchema:
@@ -116,8 +117,44 @@ def is_erased(node: Any) -> bool:
     return node._erased
 
 
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def forward_hooks(module: torch.nn.Module) -> tuple[Mapping[int, Any], Mapping[int, Any]]:
+    """Those before its `forward`, and those after."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks)
+
+
+def has_any_hooks(module: torch.nn.Module) -> bool:
+    return any(hooks for name, hooks in vars(module).items() if name.startswith("_") and name.endswith("_hooks"))
+
+
+def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Its own parameters, buffers and children, with those that are None or repeated. These can be written to."""
+    return module._parameters, module._buffers, module._modules
+
+
+def bare_copy(module: torch.nn.Module) -> torch.nn.Module:
+    """A module with the same class and plain attributes, but no hooks, `forward` of its own, tensors or children."""
+    bare = object.__new__(type(module))
+    vars(bare).update(vars(module) | vars(torch.nn.Module()))
+    for name in ("forward", "_compiled_call_impl"):
+        vars(bare).pop(name, None)
+    return bare
+
+
+# Only the trial of a model needs this. Without it, the package still imports.
+TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode") or object
+
+
 # These are slow to import, so each is found when it is first asked for. Without one, only the rules for DTensor, the
-# notice to Inductor or the "blockops" backend is lost.
+# notice to Inductor, the "blockops" backend or the trial of a model is lost.
 
 
 class MissingPrivateName(ImportError):
@@ -131,6 +168,7 @@ _ON_DEMAND = {
     **{name: f"torch._inductor.lowering:{name}" for name in ("constrain_to_fake_tensors", "make_fallback")},
     **{name: f"torch._ops:{name}" for name in ("HigherOrderOperator", "OpOverload", "OpOverloadPacket")},
     **{name: f"torch.distributed.tensor._op_schema:{name}" for name in _STRATEGIES},
+    **{name: f"torch.utils._pytree:{name}" for name in ("tree_leaves", "tree_map_only")},
     "FakeTensor": "torch._subclasses:FakeTensor",
     "InductorBackend": "torch:_TorchCompileInductorWrapper",
     "StridedShard": "torch.distributed.tensor.placement_types:_StridedShard",
@@ -139,7 +177,6 @@ _ON_DEMAND = {
     "register_bytecode_hook": "torch._dynamo.convert_frame:register_bytecode_hook",
     "register_op_strategy": "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator.register_op_strategy",
     "remove_from_cache": "torch._dynamo.eval_frame:remove_from_cache",
-    "tree_leaves": "torch.utils._pytree:tree_leaves",
 }
 
 
@@ -148,4 +185,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if (found := _find(_ON_DEMAND[name])) is None:
         raise MissingPrivateName(f"blockops: PyTorch {torch.__version__} has no {_ON_DEMAND[name].replace(':', '.')}")
-    return found
+    return globals().setdefault(name, found)

@@ -103,6 +103,5 @@ def private_names(path):
         )
 
 
-@pytest.mark.parametrize("folder", ["ops", "interop", "compiler", "functional", "reference"])
-def test_they_are_named_in_one_module(folder):
-    assert [(path.name, name) for path in (PACKAGE / folder).rglob("*.py") for name in private_names(path)] == []
+def test_they_are_named_in_one_module():
+    assert [(path.name, name) for path in PACKAGE.glob("*/**/*.py") for name in private_names(path)] == []

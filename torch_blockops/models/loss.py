@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from torch_blockops import _compat
 from torch_blockops.reference import cross_entropy as reference
 
 
@@ -31,8 +31,7 @@ class _CrossEntropy(torch.autograd.Function):
 def _is_ours(logits: Tensor, labels: Tensor, vocab_size: int) -> bool:
     """Inductor fuses the stock loss by itself. What is unusual goes to it too, and gets its errors."""
     return (
-        not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
-        and forward_ad._current_level < 0
+        not (torch.compiler.is_compiling() or _compat.in_transform() or _compat.may_have_tangents())
         and type(logits) is Tensor
         and logits.dtype is not torch.float64
         and labels.dtype is torch.int64

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules import module as torch_module
+
+from torch_blockops import _compat
+from torch_blockops._compat import has_global_hooks as has_global_hooks
 
 _LIBRARIES = {"torch", "transformers", "kernels", "peft", "torch_blockops"}
 # They act only while a call collects hidden states or attentions, but stay on the modules afterwards.
@@ -52,18 +54,11 @@ def has_original_rotation(cls: Any) -> bool:
     return all(is_original(scope[name], cls.__module__, name) for name in ("apply_rotary_pos_emb", "rotate_half"))
 
 
-def has_global_hooks() -> bool:
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
-
-
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    hooks = module._forward_hooks
-    return bool(
-        module._forward_pre_hooks or (hooks and any(_home(each) != _COLLECTING_HOOKS for each in hooks.values()))
-    )
+    before, after = _compat.forward_hooks(module)
+    return bool(before or (after and any(_home(each) != _COLLECTING_HOOKS for each in after.values())))
 
 
 def is_watched(module: torch.nn.Module) -> bool:
     """Then it must be called as the stock model calls it. Accelerate hooks a module by replacing its `forward`."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in module.__dict__ or has_global_hooks()
+    return _compat.has_call_hooks(module) or "forward" in module.__dict__ or has_global_hooks()

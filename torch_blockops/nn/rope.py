@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_blockops import _compat
 from torch_blockops.functional.rope import apply_rope
 from torch_blockops.nn.rope_scaling import Llama3Scaling, YarnScaling
 from torch_blockops.ops import checks
@@ -81,7 +82,7 @@ class RotaryEmbedding(torch.nn.Module):
         with torch.inference_mode(False):  # Autograd cannot save an inference tensor.
             inv_freq = self._make_frequencies(torch.device("cpu")).to(device)
         # A fake tensor, or a wrapper of `torch.func`, is of no use once its mode ends.
-        if type(inv_freq) is Tensor and not torch._C._are_functorch_transforms_active():
+        if type(inv_freq) is Tensor and not _compat.in_transform():
             self._frequencies[inv_freq.device] = inv_freq
         return inv_freq
 

@@ -8,13 +8,14 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_blockops.quantization import _compat
-from torch_blockops.quantization._compat import TorchDispatchMode, tree_leaves, tree_map_only
+from torch_blockops import _compat
+from torch_blockops.quantization._compat import use_plain_implementations
 
 _LARGE = 1 << 16
 
@@ -29,19 +30,19 @@ def _is_hollow(value: Any) -> bool:
     return isinstance(value, Tensor) and value.numel() > _LARGE and value.untyped_storage().nbytes() == value.itemsize
 
 
-class HollowMode(TorchDispatchMode):
+class HollowMode(_compat.TorchDispatchMode):
     """An op on a large hollow tensor computes only shapes, and large tensors of floats are not written to."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         first = args[0] if args else None
-        if _compat.writes_in_place(func) and isinstance(first, Tensor) and torch.Tag.inplace_view not in func.tags:
+        if _compat.schema_of(func).is_mutable and isinstance(first, Tensor) and torch.Tag.inplace_view not in func.tags:
             if first.is_floating_point() and first.numel() > _LARGE:
                 return first
-        elif not func.is_view and any(map(_is_hollow, tree_leaves((args, kwargs)))):
-            args, kwargs = tree_map_only(Tensor, lambda each: torch.empty_like(each, device="meta"), (args, kwargs))
+        elif not func.is_view and any(map(_is_hollow, _compat.tree_leaves((args, kwargs)))):
+            args, kwargs = _compat.tree_map_only(Tensor, partial(torch.empty_like, device="meta"), (args, kwargs))
             shapes = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-            return tree_map_only(Tensor, lambda each: hollow(each.shape, each.dtype), shapes)
+            return _compat.tree_map_only(Tensor, lambda each: hollow(each.shape, each.dtype), shapes)
         return func(*args, **kwargs)
 
 
@@ -70,7 +71,7 @@ def hollow_copy(module: Any, stand_in: Callable[[Any], Any], copies: dict[int, A
             vars(result)[name] = copy.copy(value)
     if hasattr(vars(module).get("config"), "model_type"):
         result.config = copy.deepcopy(module.config, copies)
-        _compat.use_plain_implementations(result.config)
+        use_plain_implementations(result.config)
     return result
 
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 
+from torch_blockops._compat import has_any_hooks, members
 from torch_blockops.checkpoints.description import record_in_config
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import checks
@@ -60,9 +61,9 @@ def quantize(model: Model, format: str, *, skip: Iterable[str] = (), scale_rule:
 def _check_unchanged(name: str, layer: torch.nn.Linear) -> None:
     forward = vars(layer).get("forward")
     is_stock = forward is None or forward == type(layer).forward.__get__(layer) or _compat.placement_hook(layer)
-    added = [each for members in _compat.members(layer) for each in members if each not in ("weight", "bias")]
+    added = [each for held in members(layer) for each in held if each not in ("weight", "bias")]
     for what, has_it in (
-        ("hooks", _compat.has_hooks(layer)),
+        ("hooks", has_any_hooks(layer)),
         ("a forward of its own", not is_stock),
         (f"the added {', '.join(added)}", added),
     ):
