@@ -106,3 +106,76 @@ def test_an_activation_is_not_known_by_its_name_alone():
     for model in (ours, stock):
         model.model.layers[0].mlp.act_fn = SiLU()
     assert relative_error(ours(IDS).logits, stock(IDS).logits) < 1e-5
+
+
+def ramped(tables):
+    """Their halves differ, which those of the stock tables never do."""
+    return tuple(table * torch.linspace(0.1, 1, table.shape[-1]) for table in tables)
+
+
+def with_ramp(forward):
+    return lambda *args, **kwargs: ramped(forward(*args, **kwargs))
+
+
+GEMMA, LOSSES = transformers.models.gemma3.modeling_gemma3, transformers.loss.loss_utils
+HELPERS = {
+    "Gemma's norm": (GEMMA.Gemma3RMSNorm, "_norm", halved),
+    "tables": (GEMMA.Gemma3RotaryEmbedding, "forward", with_ramp),
+    "transformers' cross entropy": (LOSSES, "fixed_cross_entropy", halved),
+    "torch's cross entropy": (torch.nn.functional, "cross_entropy", halved),
+}
+
+
+def distance(a, b):
+    a, b = (model(IDS, labels=IDS) for model in (a, b))
+    return max(relative_error(a.logits, b.logits), relative_error(a.loss, b.loss))
+
+
+@pytest.mark.parametrize("name", HELPERS)
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_a_replaced_helper_is_kept(name, order, monkeypatch, first_use):
+    ours = tiny("gemma3") if order == "before" else patch(tiny("gemma3"))
+    owner, attribute, replace = HELPERS[name]
+    monkeypatch.setattr(owner, attribute, replace(getattr(owner, attribute)))
+    assert distance(patch(ours), tiny("gemma3")) < 1e-5
+
+
+def test_a_loss_that_is_registered_later_is_kept(monkeypatch):
+    ours = patch(tiny("llama"))
+    monkeypatch.setitem(LOSSES.LOSS_MAPPING, "ForCausalLM", halved(LOSSES.ForCausalLMLoss))
+    assert distance(ours, tiny("llama")) < 1e-5
+
+
+def test_a_method_of_one_norm_is_kept():
+    ours, stock = patch(tiny("gemma3")), tiny("gemma3")
+    for model in (ours, stock):
+        norm = model.model.layers[0].pre_feedforward_layernorm
+        norm._norm = halved(norm._norm)
+    assert distance(ours, stock) < 1e-5
+
+
+class Ramped(LLAMA.LlamaRotaryEmbedding):
+    forward = with_ramp(LLAMA.LlamaRotaryEmbedding.forward)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda rotary: setattr(rotary, "__class__", Ramped), id="subclass"),
+        pytest.param(lambda rotary: setattr(rotary, "forward", with_ramp(rotary.forward)), id="forward"),
+        pytest.param(lambda rotary: rotary.register_forward_hook(lambda _, __, tables: ramped(tables)), id="hook"),
+    ],
+)
+def test_tables_of_another_form_are_read_whole(change):
+    ours, stock = tiny("llama"), tiny("llama")
+    for model in (ours, stock):
+        change(model.model.rotary_emb)
+    assert distance(patch(ours), stock) < 1e-5
+
+
+def test_accelerates_hook_on_the_tables_does_not_cost_our_rotation():
+    hooks, model = pytest.importorskip("accelerate.hooks"), tiny("llama")
+    hooks.add_hook_to_module(model.model.rotary_emb, hooks.AlignDevicesHook("cpu"))
+    with counted_ops() as counts:
+        patch(model)(IDS)
+    assert counts["apply_rope_table"] == 2

@@ -45,6 +45,8 @@ def _norm(family: Family, stock: Forward) -> Forward:
     eps, offset = family.eps_attribute, family.weight_offset
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        if "_norm" in self.__dict__:
+            return stock(self, hidden_states)
         weight = self.weight
         if not offset and weight.dtype is not hidden_states.dtype:
             hidden_states = hidden_states.to(torch.promote_types(weight.dtype, hidden_states.dtype))

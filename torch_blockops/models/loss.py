@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_blockops import _compat
+from torch_blockops.models.originals import has_original_loss
 from torch_blockops.reference import cross_entropy as reference
 
 
@@ -29,13 +30,14 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _is_ours(logits: Tensor, labels: Tensor, vocab_size: int) -> bool:
-    """Inductor fuses the stock loss by itself. What is unusual goes to it too, and gets its errors."""
+    """Inductor fuses the stock loss by itself. What is unusual or replaced goes to it too, and gets its errors."""
     return (
         not (torch.compiler.is_compiling() or _compat.in_transform() or _compat.may_have_tangents())
         and type(logits) is Tensor
         and logits.dtype is not torch.float64
         and labels.dtype is torch.int64
         and logits.shape == (*labels.shape, vocab_size)
+        and has_original_loss()
     )
 
 
@@ -50,9 +52,10 @@ def causal_lm_loss(
 ) -> Tensor:
     """It has the arguments and the result of `ForCausalLMLoss` in `transformers`."""
     if not _is_ours(logits, labels if shift_labels is None else shift_labels, vocab_size):
-        from transformers.loss.loss_utils import ForCausalLMLoss
+        from transformers.loss.loss_utils import LOSS_MAPPING
 
-        return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+        stock = LOSS_MAPPING["ForCausalLM"]
+        return stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     targets = shift_labels.to(logits.device)[..., None]

@@ -44,6 +44,16 @@ def has_original_forward(cls: Any) -> bool:
     return is_original(cls.forward, cls.__module__, f"{cls.__name__}.forward")
 
 
+def has_original_norm(cls: Any) -> bool:
+    """Gemma's norm keeps its arithmetic in a second method."""
+    return not hasattr(cls, "_norm") or is_original(cls._norm, cls.__module__, f"{cls.__name__}._norm")
+
+
+def has_own_code(module: torch.nn.Module) -> bool:
+    """Accelerate hooks a module by replacing its `forward`."""
+    return "forward" in module.__dict__ or "_norm" in module.__dict__
+
+
 def globals_read_by(function: Callable[..., Any]) -> dict[str, Any]:
     inner = inspect.unwrap(function)
     return {name: inner.__globals__[name] for name in inner.__code__.co_names if name in inner.__globals__}
@@ -54,11 +64,28 @@ def has_original_rotation(cls: Any) -> bool:
     return all(is_original(scope[name], cls.__module__, name) for name in ("apply_rotary_pos_emb", "rotate_half"))
 
 
+def makes_original_tables(rotary: torch.nn.Module) -> bool:
+    """The stock tables of cosines and sines repeat their first half, which is all that our rotation reads."""
+    # Accelerate's hook calls `_old_forward`.
+    function = getattr(vars(rotary).get("_old_forward", rotary.forward), "__func__", None)
+    return function is type(rotary).forward and is_library_code(function) and not has_forward_hooks(rotary)
+
+
+def has_original_loss() -> bool:
+    from transformers.loss import loss_utils
+
+    return (
+        is_original(loss_utils.LOSS_MAPPING["ForCausalLM"], loss_utils.__name__, "ForCausalLMLoss")
+        and is_original(loss_utils.fixed_cross_entropy, loss_utils.__name__, "fixed_cross_entropy")
+        and is_original(loss_utils.nn.functional.cross_entropy, "torch.nn.functional", "cross_entropy")
+    )
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     before, after = _compat.forward_hooks(module)
     return bool(before or (after and any(_home(each) != _COLLECTING_HOOKS for each in after.values())))
 
 
 def is_watched(module: torch.nn.Module) -> bool:
-    """Then it must be called as the stock model calls it. Accelerate hooks a module by replacing its `forward`."""
-    return _compat.has_call_hooks(module) or "forward" in module.__dict__ or has_global_hooks()
+    """Then it must be called as the stock model calls it."""
+    return _compat.has_call_hooks(module) or has_own_code(module) or has_global_hooks()

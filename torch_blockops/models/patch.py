@@ -1,10 +1,11 @@
 import types
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 
 from torch_blockops.generation.entry import set_loop
-from torch_blockops.models import patched
+from torch_blockops.models import originals, patched
 from torch_blockops.models.families import FAMILIES
 from torch_blockops.models.loss import causal_lm_loss
 from torch_blockops.ops import checks
@@ -28,10 +29,11 @@ def patch(model: Model, *, generate: bool = True) -> Model:
             f"({', '.join(family.title for family in FAMILIES)}); "
             'torch.compile(model, backend="blockops") takes any model'
         )
+    left = set(_attention_with_other_tables(model))
     # A subclass may have another `forward`, so only the stock classes themselves are replaced.
     for module in model.modules():
         stock: Any = type(module)
-        if patched.is_stock(stock) and patched.is_replaceable(stock):
+        if patched.is_stock(stock) and patched.is_replaceable(stock) and module not in left:
             module.__class__ = patched.subclass(stock)
             # Accelerate's hooks call the `forward` that they found.
             if getattr(getattr(module, "_old_forward", None), "__func__", None) is stock.forward:
@@ -40,6 +42,12 @@ def patch(model: Model, *, generate: bool = True) -> Model:
             module.loss_function = causal_lm_loss  # type: ignore[assignment]
         set_loop(module, generate)
     return model
+
+
+def _attention_with_other_tables(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    for owner in model.modules():
+        if any("rotary" in name and not originals.makes_original_tables(each) for name, each in owner.named_children()):
+            yield from (module for module in owner.modules() if type(module).__name__.endswith("Attention"))
 
 
 def _has_stock_causal_loss(module: Any) -> bool:

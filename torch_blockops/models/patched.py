@@ -25,23 +25,31 @@ def is_stock(cls: type) -> bool:
 
 def family_of(module: Any) -> Family | None:
     """The family of a module whose class is one of ours, and now runs our `forward`."""
-    members = vars(type(module))
-    return members["_blockops_family"] if "_blockops_family" in members and module._blockops_applies() else None
+    family = vars(type(module)).get("_blockops_family")
+    return family if family and module._blockops_applies() and "_norm" not in vars(module) else None
 
 
 def is_replaceable(stock: type) -> bool:
     """Our `forward` computes what the original code does, so it must not stand in for anything else."""
-    rotates = stock.__name__.endswith("Attention")
-    return originals.has_original_forward(stock) and (not rotates or originals.has_original_rotation(stock))
+    if stock.__name__.endswith("Attention"):
+        has_helpers = originals.has_original_rotation(stock) and originals.has_original_forward(_rotary_class(stock))
+    else:
+        has_helpers = originals.has_original_norm(stock)
+    return has_helpers and originals.has_original_forward(stock)
+
+
+def _rotary_class(attention: type) -> Any:
+    return getattr(sys.modules[attention.__module__], attention.__name__.replace("Attention", "RotaryEmbedding"))
 
 
 def _watch(stock: Any) -> Callable[[], bool]:
     """Return a test of whether the code that our `forward` stands in for is still what it is now."""
-    bindings = [(stock, "forward", stock.forward)]
+    bindings = [(stock, name, getattr(stock, name)) for name in ("forward", "_norm") if hasattr(stock, name)]
     if stock.__name__.endswith("Attention"):
         module = sys.modules[stock.__module__]
         names = (*originals.globals_read_by(stock.forward), "rotate_half")
         bindings += [(module, name, getattr(module, name)) for name in names]
+        bindings.append((rotary := _rotary_class(stock), "forward", rotary.forward))
 
     def is_unchanged() -> bool:
         for owner, name, value in bindings:  # noqa: SIM110  (a generator takes twice as long)
