@@ -1,6 +1,7 @@
 import copy
 import functools
 import logging
+import pickle
 import warnings
 
 import pytest
@@ -8,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from stored_models import names_of
 from tiny_families import tiny_family
-from tiny_models import LAYERS, tiny, token_ids, transformers
+from tiny_models import LAYERS, relative_error, tiny, token_ids, transformers
 from torch.nn import Linear
 
 import torch_blockops as ops
 from torch_blockops.nn import FP8Linear, NVFP4Linear
-from torch_blockops.quantization.formats import NVFP4
+from torch_blockops.quantization.formats import FORMATS, NVFP4
 from torch_blockops.quantization.layer_choice import choose_layers
 
 IDS = token_ids("cpu")
@@ -78,6 +79,80 @@ def reads_a_dtype(self, x):
 @pytest.mark.parametrize("forward", [reads_through_a_function, reads_while_decoding, reads_on_a_gpu, reads_a_dtype])
 def test_a_read_of_a_weight_is_found_in_any_code(forward):
     assert left_in(ops.quantize(with_mlp(forward), "fp8")) == {"up_proj"}
+
+
+def decoded_product(layer, x):
+    """With FP8 codes for a weight it raises nothing, and is wrong."""
+    return F.linear(x, layer.weight.to(x.dtype))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda mlp: setattr(mlp, "forward", lambda x: mlp.down_proj(x @ mlp.up_proj.weight.T)), id="own"),
+        pytest.param(
+            lambda mlp: setattr(mlp, "forward", functools.partial(reads_through_a_function, mlp)), id="partial"
+        ),
+        pytest.param(lambda mlp: mlp.register_forward_hook(lambda own, _, y: y * own.up_proj.weight[0, 0]), id="hook"),
+    ],
+)
+def test_a_read_by_what_was_added_to_an_owner_is_found(change):
+    model = tiny("llama")
+    change(model.model.layers[0].mlp)
+    assert names_of(ops.quantize(model, "nvfp4"), Linear) == ["model.layers.0.mlp.up_proj", "lm_head"]
+    assert model(IDS).logits.isfinite().all()
+
+
+def through_a_variable(self, x):
+    layer = self.first
+    return self.last(F.linear(x, layer.weight.to(x.dtype)))
+
+
+def through_a_helper(self, x):
+    return self.last(decoded_product(self.first, x))
+
+
+def through_a_name(self, x):
+    return self.last(decoded_product(getattr(self, "first"), x))  # noqa: B009
+
+
+def through_a_loop(self, x):
+    return self.last(sum(F.linear(x, layer.weight.to(x.dtype)) for layer in self.row))
+
+
+def through_a_block(self, x):
+    return self.last(sum(F.linear(x, block.inner.weight.to(x.dtype)) for block in self.blocks))
+
+
+@pytest.mark.parametrize(
+    ("forward", "left"),
+    [
+        (through_a_variable, "first"),
+        (through_a_helper, "first"),
+        (through_a_name, "first"),
+        (through_a_loop, "row.0"),
+        (through_a_block, "blocks.0.inner"),
+    ],
+)
+def test_a_plain_module_keeps_what_it_reads_indirectly(forward, left):
+    model, x = type("Plain", (torch.nn.Module,), {"forward": forward})(), torch.randn(4, 32)
+    model.first, model.last, model.row = Linear(32, 32), Linear(32, 32), torch.nn.ModuleList([Linear(32, 32)])
+    model.blocks = torch.nn.ModuleList([torch.nn.ModuleDict({"inner": Linear(32, 32)})])
+    expected = model(x)
+    assert names_of(ops.quantize(model, "fp8"), Linear) == [left] and relative_error(model(x), expected) < 0.1
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_state_in_which_a_gate_is_quantized_still_loads(format):
+    """Release 0.1.0 wrote such states."""
+    model = ops.quantize(tiny_family("qwen2_moe"), format)
+    earlier, name = copy.deepcopy(model), "model.layers.0.mlp.shared_expert_gate"
+    earlier.set_submodule(name, FORMATS[format].layer.from_linear(Linear(128, 1, bias=False)))
+    expected = earlier.get_submodule(name)._decoded_weight(torch.float32)
+    twin = pickle.loads(pickle.dumps(model))
+    torch.nn.Sequential(twin).load_state_dict(torch.nn.Sequential(earlier).state_dict())
+    model.load_state_dict(earlier.state_dict())
+    assert all(torch.equal(each.get_submodule(name).weight, expected) for each in (model, twin))
 
 
 def test_a_model_that_would_not_run_is_refused():
@@ -186,12 +261,25 @@ def test_a_change_that_would_be_lost_is_refused(change, message):
     assert not names_of(model, FP8Linear)
 
 
+def test_a_replaced_forward_of_every_linear_layer_is_refused(monkeypatch):
+    monkeypatch.setattr(Linear, "forward", lambda self, x: 2 * F.linear(x, self.weight))
+    with pytest.raises(ValueError, match="forward has been replaced"):
+        ops.quantize(tiny("llama"), "fp8")
+
+
+def test_weights_that_another_library_has_quantized_are_refused():
+    torchao, model = pytest.importorskip("torchao.quantization"), tiny("llama")
+    torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
+    with pytest.raises(TypeError, match=r"q_proj\.weight is a \w+, but must hold plain floats"):
+        ops.quantize(model, "fp8")
+
+
 def test_an_attribute_and_accelerates_placement_are_kept():
     hooks, model = pytest.importorskip("accelerate.hooks"), tiny("llama")
     mlp = model.model.layers[0].mlp
-    mlp.up_proj.label = "mine"
+    mlp.up_proj.label = mlp.up_proj._label = "mine"
     hooks.add_hook_to_module(mlp.up_proj, hook := hooks.AlignDevicesHook("cpu"))
     hooks.remove_hook_from_module(hooks.add_hook_to_module(mlp.down_proj, hooks.AlignDevicesHook("cpu")))
     ops.quantize(model, "nvfp4")
-    assert mlp.up_proj.label == "mine" and mlp.up_proj._hf_hook is hook
+    assert mlp.up_proj.label == mlp.up_proj._label == "mine" and mlp.up_proj._hf_hook is hook
     assert torch.equal(model(IDS).logits, ops.quantize(tiny("llama"), "nvfp4")(IDS).logits)

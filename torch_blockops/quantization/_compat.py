@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+# Where Accelerate keeps its hook and the `forward` that this wraps.
+PLACEMENT_ATTRIBUTES = "_hf_hook", "_old_forward"
+
 
 def is_pretrained_model(module: torch.nn.Module) -> bool:
     """Whether it is a `transformers` model. That library is not imported, since without it there is none."""
@@ -37,3 +40,7 @@ def placement_hook(layer: torch.nn.Module) -> Any:
     is_stock = getattr(getattr(layer, "_old_forward", None), "__func__", None) is type(layer).forward
     hook = getattr(layer, "_hf_hook", None)
     return hook if is_stock and type(hook).__name__ == "AlignDevicesHook" else None
+
+
+def is_adapter_wrapper(module: torch.nn.Module) -> bool:
+    return hasattr(type(module), "adapter_layer_names")

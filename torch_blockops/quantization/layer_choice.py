@@ -14,7 +14,7 @@ from torch_blockops.quantization import _compat
 from torch_blockops.quantization.formats import Format
 from torch_blockops.quantization.siblings import joined_groups
 from torch_blockops.quantization.trial import try_layers
-from torch_blockops.quantization.weight_reads import layers_read_by
+from torch_blockops.quantization.weight_reads import read_by_additions, read_by_class
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,15 @@ def choose_layers(model: Any, format: Format, skip: list[str]) -> Choice:
     )
 
 
+def read_in_inference(model: Any, layers: set[Module]) -> set[Module]:
+    """Those of `layers` without whose weights a `transformers` model cannot predict or generate."""
+    # The trial takes seconds, and most models name no such weight.
+    if not (named := layers.intersection(_read_by_owners(model, set()))):
+        return set()
+    findings = try_layers(model, named, trains=False)
+    return findings.read | (named - findings.called() if findings.every_step_ran else named)
+
+
 def _candidates(model: Any, skip: list[str]) -> dict[str, Linear]:
     def names(part: str, name: str) -> bool:
         return f".{part}." in f".{name}."
@@ -74,7 +83,7 @@ def _adapters(model: Module) -> Iterator[Module]:
     for name, module in model.named_modules():
         if re.search(r"(^|[._])lora([._]|$)", name, re.IGNORECASE):
             yield module
-        if "adapter_layer_names" in dir(type(module)):
+        if _compat.is_adapter_wrapper(module):
             # Of PEFT's wrappers, only plain LoRA never computes with the weight of the layer that it wraps.
             is_plain = type(module).__module__ == "peft.tuners.lora.layer" and type(module).__name__ == "Linear"
             is_plain = is_plain and not getattr(module, "lora_variant", None) and not module.merged
@@ -115,7 +124,15 @@ def _read_by_owners(model: Module, tried: set[Module]) -> Iterator[Module]:
     for module in model.modules():
         # The code of `transformers` takes the same paths on a GPU as in the trial, and has some that settings turn off.
         is_stock = type(module).__module__.startswith("transformers.")
-        yield from (layer for layer in layers_read_by(module) if not (is_stock and layer in tried))
+        # What PEFT's wrappers read depends on the method, which `_adapters` knows.
+        by_class = () if _compat.is_adapter_wrapper(module) else read_by_class(module)
+        yield from (layer for layer in map(_unwrapped, by_class) if not (is_stock and layer in tried))
+        yield from map(_unwrapped, read_by_additions(module))
+
+
+def _unwrapped(module: Any) -> Module:
+    """A wrapper's `weight` is that of its layer."""
+    return getattr(module, "base_layer", module) if _compat.is_adapter_wrapper(module) else module
 
 
 def _rearranged_in_files(model: Module) -> Iterator[Module]:

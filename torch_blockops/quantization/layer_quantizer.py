@@ -42,5 +42,10 @@ def check_weight(name: str, weight: Tensor) -> None:
     if weight.is_meta:
         raise ValueError(f"blockops.quantize: {name} is on the meta device, but must be loaded")
     checks.dtype("quantize", name, weight.dtype, (torch.bfloat16, torch.float16, torch.float32))
-    if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+    try:
+        is_finite = not weight.numel() or torch.stack(weight.aminmax()).isfinite().all()
+    # As do the weights that another library has quantized.
+    except NotImplementedError:
+        raise TypeError(f"blockops.quantize: {name} is a {type(weight).__name__}, but must hold plain floats") from None
+    if not is_finite:
         raise ValueError(f"blockops.quantize: {name} holds NaN or infinity")

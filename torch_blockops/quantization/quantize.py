@@ -7,9 +7,11 @@ import torch
 
 from torch_blockops._compat import has_any_hooks, members
 from torch_blockops.checkpoints.description import record_in_config
+from torch_blockops.models.originals import has_original_forward
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import checks
 from torch_blockops.quantization import _compat, report
+from torch_blockops.quantization.earlier_states import decode_for_plain_layers
 from torch_blockops.quantization.formats import Format, format_named, formats_in
 from torch_blockops.quantization.layer_choice import Choice, choose_layers
 from torch_blockops.quantization.layer_quantizer import LayerQuantizer, check_weight
@@ -41,8 +43,8 @@ def quantize(model: Model, format: str, *, skip: Iterable[str] = (), scale_rule:
         message = f"blockops.quantize: {type(model).__name__} has no torch.nn.Linear {which}"
         raise ValueError(". ".join([message, *report.reason_lines(choice.reasons)]))
     for name, layer in choice.layers.items():
-        check_weight(f"{name}.weight", layer.weight.detach())
         _check_unchanged(name, layer)
+        check_weight(f"{name}.weight", layer.weight.detach())
     # Warnings may be errors, and all layers are made before any is put in, so an error leaves the model as it was.
     _report(model, kind, choice)
     quantizer = LayerQuantizer(kind, scale_rule, choice.joined, lambda name: choice.layers[name].weight.detach())
@@ -52,8 +54,11 @@ def quantize(model: Model, format: str, *, skip: Iterable[str] = (), scale_rule:
             quantized[layer] = _with_additions_of(layer, quantizer.quantized(name, layer))
     for name, layer in choice.layers.items():
         model.set_submodule(name, quantized[layer])
+    if choice.reasons and not present:
+        model.register_load_state_dict_pre_hook(decode_for_plain_layers)
     for inner in _compat.outermost_pretrained_models(model):
-        if formats_in(inner) == [kind] and not set(quantized.values()).isdisjoint(inner.modules()):
+        is_new = not set(quantized.values()).isdisjoint(inner.modules())
+        if formats_in(inner) == [kind] and (is_new or not hasattr(inner.config, "quantization_config")):
             record_in_config(inner, kind)
     return model.requires_grad_(False)
 
@@ -65,6 +70,7 @@ def _check_unchanged(name: str, layer: torch.nn.Linear) -> None:
     for what, has_it in (
         ("hooks", has_any_hooks(layer)),
         ("a forward of its own", not is_stock),
+        ("a class whose forward has been replaced", not has_original_forward(torch.nn.Linear)),
         (f"the added {', '.join(added)}", added),
     ):
         if has_it:
@@ -74,7 +80,7 @@ def _check_unchanged(name: str, layer: torch.nn.Linear) -> None:
 def _with_additions_of(linear: torch.nn.Linear, layer: QuantizedLinear) -> QuantizedLinear:
     """Carry over the attributes that a program has set, and the hook that moves inputs to the layer's device."""
     for name, value in vars(linear).items():
-        if not name.startswith("_") and not hasattr(layer, name):
+        if name not in _compat.PLACEMENT_ATTRIBUTES and not hasattr(layer, name):
             setattr(layer, name, value)
     if hook := _compat.placement_hook(linear):
         from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]

@@ -28,11 +28,11 @@ class Findings:
         return {layer for _, layers in self.inputs.values() for layer in layers}
 
 
-def try_layers(model: Any, layers: Collection[torch.nn.Module]) -> Findings:
+def try_layers(model: Any, layers: Collection[torch.nn.Module], trains: bool = True) -> Findings:
     """Run a prompt, a cached step and a training step as if `layers` were quantized. The model is not touched."""
     findings = Findings()
     with undisturbed():
-        for step in (_predict, _generate, _train):
+        for step in (_predict, _generate, _train) if trains else (_predict, _generate):
             error = _error_of(step, model, layers, findings)
             if error and findings.read:
                 # Those will not be quantized, and may be the cause.
