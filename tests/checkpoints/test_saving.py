@@ -162,3 +162,61 @@ def test_a_single_file_is_read_before_a_stale_index_but_not_against_the_configur
     save_tiny(tmp_path, shard_size="100KB")
     with pytest.raises(ValueError, match=r"config\.json has no quantization_config"):
         ops.load(tmp_path)
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_plain_model_with_a_quantized_ones_configuration_is_saved_as_stock(format, tmp_path):
+    quantized = ops.quantize(tiny("llama"), format)
+    model = type(quantized)(quantized.config).eval()
+    model.save_pretrained(tmp_path)
+    assert settings_in(tmp_path) is None and quantized.config.quantization_config
+    assert torch.equal(stock(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_given_state_must_hold_the_layers_codes(format, tmp_path):
+    model = ops.quantize(tiny("llama"), format)
+    for state in (tiny("llama").state_dict(), {key: each.half() for key, each in model.state_dict().items()}):
+        with pytest.raises(ValueError, match=r"state_dict has .*q_proj\.weight\w* in torch\.float"):
+            model.save_pretrained(tmp_path / "out", state_dict=state)
+    assert not (tmp_path / "out").exists()
+    model.save_pretrained(tmp_path / "out", state_dict=model.state_dict())
+    assert torch.equal(ops.load(tmp_path / "out")(IDS).logits, model(IDS).logits)
+
+
+def test_another_librarys_codes_beside_ours_are_refused(tmp_path):
+    model = ops.quantize(tiny("llama"), "nvfp4", skip="layers.0.mlp.up_proj")
+    model.model.layers[0].mlp.up_proj.weight = torch.nn.Parameter(torch.zeros(256, 128, dtype=torch.int8), False)
+    with pytest.raises(ValueError, match="another library has quantized"):
+        model.save_pretrained(tmp_path)
+
+
+def test_an_offloaded_model_is_saved(tmp_path):
+    model = ops.quantize(tiny("llama"), "nvfp4")
+    expected = model(IDS).logits
+    places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    places["model.layers"] = "disk"
+    pytest.importorskip("accelerate").dispatch_model(model, places, offload_dir=tmp_path / "disk", offload_buffers=True)
+    model.save_pretrained(tmp_path / "out")
+    assert torch.equal(ops.load(tmp_path / "out")(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("layer_class", [FP8Linear, NVFP4Linear])
+def test_a_stored_layer_whose_weight_is_read_is_decoded(layer_class, tmp_path):
+    """Release 0.1.0 and other programs write such files."""
+    model = tiny_family("mamba")
+    mixer = model.backbone.layers[0].mixer
+    mixer.in_proj, mixer.dt_proj, linear = *map(layer_class.from_linear, (mixer.in_proj, mixer.dt_proj)), mixer.dt_proj
+    model.save_pretrained(tmp_path)
+    linear.weight.data, mixer.dt_proj = mixer.dt_proj._decoded_weight(torch.float32), linear
+    with pytest.warns(UserWarning, match=r"were decoded.*: backbone\.layers\.0\.mixer\.dt_proj$"):
+        loaded = ops.load(tmp_path)
+    assert names_of(loaded, layer_class) == ["backbone.layers.0.mixer.in_proj"]
+    assert relative_error(loaded(IDS).logits, model(IDS).logits) < 1e-5
+
+
+def test_a_layer_whose_weight_is_read_only_in_training_is_loaded_as_stored(tmp_path):
+    mixer = (model := tiny_family("mamba2")).backbone.layers[0].mixer
+    mixer.out_proj = NVFP4Linear.from_linear(mixer.out_proj)
+    model.save_pretrained(tmp_path)
+    assert names_of(ops.load(tmp_path), NVFP4Linear) == ["backbone.layers.0.mixer.out_proj"]

@@ -23,6 +23,14 @@ def without(key):
     return damage
 
 
+def with_tensor(key):
+    def damage(folder):
+        with edited_tensors(folder) as tensors:
+            tensors[key] = torch.ones(1)
+
+    return damage
+
+
 def with_settings(name, **settings):
     def damage(folder):
         with edited_json(folder / name) as config:
@@ -56,6 +64,11 @@ def with_module(path):
         (with_settings("config.json", attention_bias=True), "has no tensor model.layers.0.self_attn.k_proj.bias"),
         (with_settings("config.json", transformers_weights="../model.safetensors"), "not a safetensors file beside"),
         (with_settings("generation_config.json", max_new_tokens=-1), "generation_config.json has a bad setting"),
+        (with_settings("config.json", num_hidden_layers=1), "has model.layers.1, but its config.json describes only 1"),
+        (with_tensor("model.layers.0.mlp.up_proj.weight_scale"), "up_proj.weight_scale, which is no part of"),
+        (with_tensor("lm_head.weight_scale"), "lm_head.weight_scale, which is no part of"),
+        (with_settings("generation_config.json", watermarking_config=3), "generation_config.json has a bad setting"),
+        (lambda folder: (folder / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1"), "LFS"),
         (cut("generation_config.json"), "generation_config.json is not valid JSON"),
         (cut("tokenizer.json"), "tokenizer.json is not valid JSON"),
         (dangling("tokenizer.json"), "tokenizer.json is a link to gone"),
@@ -69,6 +82,34 @@ def test_a_damaged_source_is_refused_before_a_tensor_is_read(damage, message, ca
     monkeypatch.setattr(Shards, "read", lambda *_: pytest.fail("a tensor was read"))
     assert message in run_blockops(capsys, "quantize", source, tmp_path / "out", "--format", "nvfp4", status=1)
     assert os.listdir(tmp_path) == ["model"]
+
+
+def test_tensors_that_the_model_does_not_use_are_named(capsys, tmp_path):
+    source = save_tiny(tmp_path / "model", num_nextn_predict_layers=1)
+    for key in ("v_head.weight", "model.layers.2.enorm.weight"):
+        with_tensor(key)(source)
+    report = run_blockops(capsys, "quantize", source, tmp_path / "out", "--format", "nvfp4")
+    assert "no place for these tensors: model.layers.2.enorm.weight, v_head.weight" in report
+
+
+def test_the_family_decides_where_the_architecture_is_of_another(tmp_path):
+    with_settings("config.json", architectures=["MistralForCausalLM"])(save_tiny(tmp_path, "qwen2"))
+    assert torch.equal(ops.load(tmp_path)(IDS).logits, stock(tmp_path)(IDS).logits)
+
+
+def test_an_adapter_in_the_folder_is_not_passed_over_in_silence(capsys, tmp_path):
+    (save_tiny(source := tmp_path / "model") / "adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match="also holds an adapter"):
+        ops.load(source)
+    assert "also holds an adapter" in run_blockops(capsys, "quantize", source, tmp_path / "out", "--format", "nvfp4")
+
+
+def test_a_linked_folder_within_a_module_is_copied(capsys, tmp_path):
+    with_module("1_Router")(source := save_tiny(tmp_path / "model"))
+    (source / "1_Router").mkdir()
+    (source / "1_Router" / "query").symlink_to(save_tiny(tmp_path / "query"))
+    run_blockops(capsys, "quantize", source, tmp_path / "out", "--format", "nvfp4")
+    assert sorted(os.listdir(tmp_path / "out/1_Router/query")) == sorted(os.listdir(tmp_path / "query"))
 
 
 def test_a_missing_expert_is_refused(capsys, tmp_path):

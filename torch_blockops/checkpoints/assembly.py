@@ -1,5 +1,6 @@
 """Has `transformers` make a model of a checkpoint's tensors, and refuses those that do not make the whole of one."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -28,8 +29,11 @@ def unquantized_keys(skeleton: Any, shards: Shards, taken: Collection[str]) -> l
     return keys
 
 
-def assembled(skeleton: Any, source: Source, state: dict[str, Tensor], dtype: torch.dtype) -> Any:
-    """`transformers` renames and ties the tensors, and computes the buffers that no file holds."""
+def assembled(skeleton: Any, source: Source, state: dict[str, Tensor], dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """Return the model, and the tensors for which it has no place.
+
+    `transformers` renames and ties the tensors, and computes the buffers that no file holds.
+    """
     folder = source.folder
     try:
         if split_experts.modules_in(skeleton):
@@ -52,14 +56,36 @@ def assembled(skeleton: Any, source: Source, state: dict[str, Tensor], dtype: to
         raise ValueError(f"{key} in {folder} has shape {list(came)}, but must have {list(needed)}")
     if model.can_generate():
         model.generation_config = _generation_config(source)
-    return model
+    return model, sorted(report["unexpected_keys"])
 
 
-def check_whole(skeleton: Any, source: Source, shards: Shards) -> None:
-    """Raise what `load` would for an unquantized checkpoint, but from its headers alone."""
-    keys = unquantized_keys(skeleton, shards, ())
+def check_whole(skeleton: Any, source: Source, shards: Shards) -> list[str]:
+    """Raise, from the headers alone, unless an unquantized checkpoint is the model that its configuration describes.
+
+    Return the other tensors in it, such as those of a head for another task.
+    """
+    state = {key: hollow(shards.shapes[key], torch.float32) for key in unquantized_keys(skeleton, shards, ())}
     with torch.device("cpu"), HollowMode():
-        assembled(skeleton, source, {key: hollow(shards.shapes[key], torch.float32) for key in keys}, torch.float32)
+        _, unused = assembled(skeleton, source, state, torch.float32)
+    modules = dict(skeleton.named_modules())
+    # Blocks that predict further tokens are numbered after the model's own.
+    has_more_blocks = any(re.search("nextn|mtp", name) for name in vars(skeleton.config.get_text_config()))
+    for key in unused:
+        owner, _, suffix = key.rpartition(".")
+        if type(modules.get(owner)) is torch.nn.Linear and suffix not in ("bias", *CALIBRATION_SUFFIXES):
+            raise ValueError(f"{source.folder} has {key}, which is no part of a linear layer that is not quantized")
+        block = None if has_more_blocks else re.match(r"(.*?)\.\d+(?=\.)", key)
+        if block and block[0] not in modules and isinstance(blocks := modules.get(block[1]), torch.nn.ModuleList):
+            raise ValueError(
+                f"{source.folder} has {block[0]}, but its config.json describes only {len(blocks)} of those"
+            )
+    return unused
+
+
+def adapter_warnings(source: Source) -> list[str]:
+    if not source.file("adapter_config.json").exists():
+        return []
+    return [f"{source.folder} also holds an adapter, which from_pretrained applies and load does not; merge it first"]
 
 
 def _generation_config(source: Source) -> Any:
@@ -72,5 +98,5 @@ def _generation_config(source: Source) -> Any:
     settings = read_json(path)
     try:
         return parse(settings)
-    except (TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"{path} has a bad setting: {error}") from error

@@ -12,20 +12,21 @@ PATTERNS = (
 )
 _TEMPLATES = "additional_chat_templates"
 # A folder may hold other JSON files that no reader opens, and those need not be valid.
-_READ_AS_JSON = ("*config.json", "tokenizer.json", "vocab.json", "*_tokens*.json", "modules.json", "chat_template.json")
+_READ_AS_JSON = (
+    *("*config.json", "modules.json", "chat_template.json"),
+    *("tokenizer.json", "tekken.json", "vocab.json", "*_tokens*.json"),
+)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def companion_files(folder: Path) -> list[Path]:
-    """Raise if one of them is a link to nothing, or is cut short."""
+    """Raise if one of them is a link or a pointer to nothing, or is cut short."""
     found = [path for path in folder.iterdir() if any(fnmatch(path.name, pattern) for pattern in PATTERNS)]
     found = [path for path in found if not path.name.endswith(".index.json") and not path.name.startswith(".")]
     for path in found:
         _check(path)
     for name in (_TEMPLATES, *_module_folders(folder / "modules.json")):
-        _check(folder / name)
-        for path in (folder / name).rglob("*"):
-            _check(path)
-            found.append(path)
+        found += _checked_tree(folder / name)
     return sorted({path for path in found if path.is_file()})
 
 
@@ -33,6 +34,12 @@ def left_behind(folder: Path, used: list[Path]) -> list[str]:
     """Name the visible files and folders that hold none of `used`."""
     names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
     return sorted(names - {path.relative_to(folder).parts[0] for path in used})
+
+
+def _checked_tree(path: Path) -> list[Path]:
+    """Unlike `rglob`, it follows links to folders."""
+    _check(path)
+    return [each for child in path.iterdir() for each in _checked_tree(child)] if path.is_dir() else [path]
 
 
 def _module_folders(path: Path) -> list[str]:
@@ -51,7 +58,12 @@ def _module_folders(path: Path) -> list[str]:
 def _check(path: Path) -> None:
     if path.is_symlink() and not path.exists():
         raise FileNotFoundError(f"{path} is a link to {os.readlink(path)}, which does not exist")
-    if path.is_file() and any(fnmatch(path.name, pattern) for pattern in _READ_AS_JSON):
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is only a Git LFS pointer; run git lfs pull")
+    if any(fnmatch(path.name, pattern) for pattern in _READ_AS_JSON):
         try:
             json.loads(path.read_bytes())
         except ValueError as error:

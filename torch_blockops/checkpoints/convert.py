@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from torch_blockops.checkpoints import split_experts
-from torch_blockops.checkpoints.assembly import check_whole
+from torch_blockops.checkpoints.assembly import adapter_warnings, check_whole
 from torch_blockops.checkpoints.companions import companion_files, left_behind
 from torch_blockops.checkpoints.description import quantization_config
 from torch_blockops.checkpoints.file_names import stored_names
@@ -64,7 +64,9 @@ def convert(
     warnings = [] if source.fetch_companions() else [_NOT_ALL_CACHED]
     companions, shards = companion_files(folder), Shards(source)
     stored = _stored_layers(skeleton, shards, choice.layers)
-    check_whole(skeleton, source, shards)
+    if unused := check_whole(skeleton, source, shards):
+        warnings.append(f"{type(skeleton).__name__} has no place for these tensors: {report.listed(unused)}")
+    warnings += adapter_warnings(source)
     config = {key: value for key, value in read_json(folder / "config.json").items() if key != "transformers_weights"}
     config["quantization_config"] = quantization_config(skeleton, kind, stored, shards.shapes)
     quantizer = LayerQuantizer(kind, scale_rule, choice.joined, lambda name: shards.read(f"{stored[name]}.weight"))

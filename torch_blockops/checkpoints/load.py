@@ -1,10 +1,11 @@
 import os
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_blockops.checkpoints.assembly import assembled, unquantized_keys
+from torch_blockops.checkpoints.assembly import adapter_warnings, assembled, unquantized_keys
 from torch_blockops.checkpoints.description import record_in_config
 from torch_blockops.checkpoints.layouts import described_settings, find_layout
 from torch_blockops.checkpoints.shards import Shards
@@ -12,6 +13,8 @@ from torch_blockops.checkpoints.skeleton import build_skeleton
 from torch_blockops.checkpoints.source import Source
 from torch_blockops.checkpoints.stored_layers import quantized_names, read_layer
 from torch_blockops.ops import checks
+from torch_blockops.quantization.layer_choice import read_in_inference
+from torch_blockops.quantization.report import listed
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -24,8 +27,8 @@ def load(
 ) -> Any:
     """Return the `transformers` model of a safetensors checkpoint, frozen and in eval mode.
 
-    Its quantized layers become `nn.NVFP4Linear` or `nn.FP8Linear`, and are never decoded. It reads NVFP4 as
-    compressed-tensors and ModelOpt write it, blockwise FP8, and checkpoints that are not quantized.
+    Its quantized layers become `nn.NVFP4Linear` or `nn.FP8Linear`, unless the model's code reads their weights. It
+    reads NVFP4 as compressed-tensors and ModelOpt write it, blockwise FP8, and checkpoints that are not quantized.
 
     Args:
         folder_or_name: a folder, or the name of a model on the Hugging Face Hub.
@@ -51,16 +54,26 @@ def load(
                 taken |= {f"{stored}.{suffix}" for suffix in layout.suffixes.values()}
         state = {key: shards.read(key) for key in unquantized_keys(skeleton, shards, taken)}
         dtype = dtype or _own_dtype(skeleton.config, state)
-        for name, stored in names.items():
-            # One element stands in for the weight, so that `transformers` does not allocate and initialize it.
-            shape = skeleton.get_submodule(name).weight.shape
-            state[f"{stored}.weight"] = torch.zeros((), dtype=dtype).expand(shape)
-        model = assembled(skeleton, source, state, dtype)
+        linears = {name: skeleton.get_submodule(name) for name in names}
+        read = read_in_inference(skeleton, set(linears.values()))
+        for name, linear in linears.items():
+            if linear in read:
+                weight = layers.pop(name)._decoded_weight(torch.float32).cpu()
+            else:
+                # One element stands in for the weight, so that `transformers` does not allocate and initialize it.
+                weight = torch.zeros((), dtype=dtype).expand(linear.weight.shape)
+            state[f"{names[name]}.weight"] = weight
+        model, _ = assembled(skeleton, source, state, dtype)
+    if decoded := [name for name in names if name not in layers]:
+        message = f"blockops.load: these layers were decoded, since other code reads their weights: {listed(decoded)}"
+        warnings.warn(message, stacklevel=2)
+    for warning in adapter_warnings(source):
+        warnings.warn(f"blockops.load: {warning}", stacklevel=2)
     for name, layer in layers.items():
         layer.bias = model.get_submodule(name).bias
         model.set_submodule(name, layer)
     model.name_or_path = model.config.name_or_path = os.fspath(folder_or_name)
-    if layout:
+    if layout and layers:
         record_in_config(model, layout.format, described_settings(source.folder))
     return model.to(device).requires_grad_(False).eval()
 

@@ -49,14 +49,16 @@ def _fp8_faults(layers: dict[str, Any], settings: dict[str, Any]) -> dict[str, l
         "scale_fmt is 'ue8m0', but the scales of these layers are not powers of two": [
             name
             for name, layer in layers.items()
-            if claims_powers and (layer.weight_scale_inv.frexp().mantissa != 0.5).any()
+            if claims_powers and not layer.weight_scale_inv.is_meta
+            if (layer.weight_scale_inv.frexp().mantissa != 0.5).any()
         ],
     }
 
 
 def _nvfp4_faults(model: Any, layers: dict[str, Any]) -> dict[str, list[str]]:
-    # Layers that are still to be quantized will get one scale.
+    # Layers that are still to be quantized will get one scale, and that of an offloaded layer is not at hand.
     scales = {name: each.weight_global_scale for name, each in layers.items() if hasattr(each, "weight_global_scale")}
+    scales = {name: each for name, each in scales.items() if not each.is_meta}
     return {
         "servers such as vLLM join these NVFP4 layers, and then use only one of their different global scales": [
             name

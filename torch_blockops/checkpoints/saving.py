@@ -8,10 +8,11 @@ import functools
 import inspect
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.modeling_utils import PreTrainedModel
 
 from torch_blockops.checkpoints import split_experts
@@ -20,7 +21,9 @@ from torch_blockops.checkpoints.description import config_of_layers
 from torch_blockops.checkpoints.file_names import layers_stored_whole
 from torch_blockops.checkpoints.misreadings import misreadings
 from torch_blockops.checkpoints.shards import INDEX, SINGLE
-from torch_blockops.quantization.formats import NVFP4, Format, formats_in
+from torch_blockops.nn.quantized_linear import QuantizedLinear
+from torch_blockops.quantization._compat import is_adapter_wrapper
+from torch_blockops.quantization.formats import FORMATS, NVFP4, Format, formats_in
 from torch_blockops.quantization.report import listed
 
 _stock_save = PreTrainedModel.save_pretrained
@@ -28,15 +31,19 @@ _stock_save = PreTrainedModel.save_pretrained
 
 @functools.wraps(_stock_save)
 def _save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (formats := formats_in(self)) or saves_only_adapters(self):
+    if saves_only_adapters(self) or not ((formats := formats_in(self)) or _is_described_in_vain(self)):
         return _stock_save(self, *args, **kwargs)
     call = inspect.signature(_stock_save).bind(self, *args, **kwargs)
+    state = call.arguments.get("state_dict")
+    if not formats:
+        with _described_as(self.config, None) if state is None else nullcontext():
+            return _stock_save(self, *args, **kwargs)
     format, layers = formats[0], _saveable_layers(self, formats)
+    _check_given_state(layers, state or {})
     settings = config_of_layers(self, format, getattr(self.config, "quantization_config", None))
     for warning in misreadings(self, format, layers, settings):
         warnings.warn(f"blockops: {warning}", stacklevel=2)
     if format is NVFP4 and split_experts.modules_in(self):
-        state = call.arguments.get("state_dict")
         items = (self.state_dict() if state is None else state).items()
         call.arguments["state_dict"] = {key: each for item in items for key, each in split_experts.split(*item).items()}
     with _described_as(self.config, settings):
@@ -45,13 +52,34 @@ def _save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _is_described_in_vain(model: Any) -> bool:
+    """As is a plain model that was built from a quantized one's configuration, or whose layers were all put back."""
+    settings = vars(model.config).get("quantization_config")
+    if not isinstance(settings, dict) or getattr(model, "hf_quantizer", None) is not None:
+        return False
+    described = [settings.get(key) for key in ("quant_method", "format")]
+    is_ours = any(described == [*map(each.settings().get, ("quant_method", "format"))] for each in FORMATS.values())
+    return is_ours and not any("weight_scale" in key or each.itemsize == 1 for key, each in model.state_dict().items())
+
+
+def _check_given_state(layers: dict[str, Any], state: dict[str, Any]) -> None:
+    for name, layer in layers.items():
+        dtypes = {"weight": None} | {key: each.dtype for key, each in layer.named_buffers(recurse=False)}
+        for key, dtype in dtypes.items():
+            # Scales of fp32 are read from any float.
+            if (given := state.get(f"{name}.{key}")) is not None and dtype not in (given.dtype, torch.float32):
+                raise ValueError(f"blockops: state_dict has {name}.{key} in {given.dtype}, but that layer is quantized")
+
+
 def _saveable_layers(model: Any, formats: list[Format]) -> dict[str, Any]:
     refusal = f"blockops: this {type(model).__name__} cannot be saved, since"
     if len(formats) > 1:
         names = " and ".join(format.name for format in formats)
         raise ValueError(f"{refusal} it has layers in {names}, and a checkpoint has one format")
+    if _holds_foreign_codes(model):
+        raise ValueError(f"{refusal} another library has quantized some of it, and a checkpoint has one format")
     modules = dict(model.named_modules())
-    if wrapped := [name for name, module in modules.items() if "adapter_layer_names" in dir(type(module))]:
+    if wrapped := [name for name, module in modules.items() if is_adapter_wrapper(module)]:
         raise ValueError(f"{refusal} adapters wrap {listed(wrapped)}; save the PEFT model, or unload the adapters")
     layers = {name: module for name, module in modules.items() if isinstance(module, formats[0].layer)}
     if rearranged := sorted(layers.keys() - layers_stored_whole(model).keys()):
@@ -59,17 +87,27 @@ def _saveable_layers(model: Any, formats: list[Format]) -> dict[str, Any]:
     return layers
 
 
+def _holds_foreign_codes(model: torch.nn.Module) -> bool:
+    others = (each for each in model.modules() if not isinstance(each, QuantizedLinear))
+    dtypes = {parameter.dtype for each in others for parameter in each.parameters(recurse=False)} - {torch.bool}
+    return getattr(model, "hf_quantizer", None) is not None or any(dtype.itemsize == 1 for dtype in dtypes)
+
+
 @contextmanager
-def _described_as(config: Any, settings: dict[str, Any]) -> Iterator[None]:
+def _described_as(config: Any, settings: dict[str, Any] | None) -> Iterator[None]:
     """Only for the while, since the object may be shared with models that hold other layers."""
-    before = vars(config).get("quantization_config")
-    config.quantization_config = settings
+
+    def exchange(new: Any) -> Any:
+        old = vars(config).pop("quantization_config", None)
+        if new is not None:
+            config.quantization_config = new
+        return old
+
+    before = exchange(settings)
     try:
         yield
     finally:
-        config.quantization_config = before
-        if before is None:
-            del config.quantization_config
+        exchange(before)
 
 
 def _warn_if_hidden(folder: Path) -> None:
