@@ -182,7 +182,7 @@ def test_it_refuses_an_existing_out_a_quantized_model_and_a_wrong_skip(single, b
     assert os.listdir(tmp_path) == ["out"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU])
 def test_an_interruption_leaves_nothing(number, sharded, blockops, tmp_path, monkeypatch):
     write = ShardWriter.write
 

@@ -58,7 +58,7 @@ def _quiet_libraries() -> Iterator[None]:
 @contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
     """By default these signals unwind nothing, which would leave the scratch folder behind."""
-    names = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"
+    names = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"  # Schedulers send the last three.
     handlers = {number: signal.getsignal(number) for number in signal.Signals if number.name in names}
     # One that is ignored, as under nohup, stays so.
     handlers = {number: handler for number, handler in handlers.items() if handler is not signal.SIG_IGN}
