@@ -114,6 +114,14 @@ def test_fp8_siblings_that_servers_would_misplace_are_named(tmp_path):
         ops.quantize(tiny("llama", num_key_value_heads=4), "fp8").save_pretrained(tmp_path)
 
 
+def test_so_are_those_that_a_family_holds_joined(tmp_path):
+    with pytest.warns(UserWarning, match=r"misplace the scales.*\.0\.self_attn\.qkv_proj.*\.0\.mlp\.gate_up_proj"):
+        ops.quantize(tiny("phi3", intermediate_size=64), "fp8").save_pretrained(tmp_path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        ops.quantize(tiny("phi3", num_key_value_heads=4), "fp8").save_pretrained(tmp_path)
+
+
 def test_nvfp4_siblings_with_different_global_scales_are_named(tmp_path):
     model = ops.quantize(ops.quantize(tiny("llama"), "nvfp4", skip="layers.1.mlp.up_proj"), "nvfp4")
     with pytest.warns(UserWarning, match=r"global scales: model.layers.1.mlp.gate_proj, model.layers.1.mlp.up_proj;"):

@@ -49,6 +49,10 @@ def test_what_must_stay_stays_and_the_model_runs(family, left):
     assert model.train()(IDS, use_cache=False).logits.isfinite().all()
 
 
+def test_a_router_that_weighs_and_does_not_pick_stays():
+    assert "modality_router" in left_in(ops.quantize(tiny_family("gemma3n_text"), "fp8"))
+
+
 def with_mlp(forward):
     model = tiny("llama")
     for layer in model.model.layers:

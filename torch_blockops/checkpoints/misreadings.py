@@ -16,7 +16,7 @@ from torch_blockops.reference.fp8 import BLOCK
 
 def misreadings(model: Any, format: Format, layers: dict[str, Any], settings: dict[str, Any]) -> list[str]:
     """`layers` are the quantized ones, or the plain ones that they are made from. `settings` describe them."""
-    faults = _fp8_faults(layers, settings) if format is FP8 else _nvfp4_faults(model, layers)
+    faults = _fp8_faults(model, layers, settings) if format is FP8 else _nvfp4_faults(model, layers)
     renamed, rearranged = keys_not_as_in_model(model)
     faults["from_pretrained may take these tensors for parts of quantized layers, and lose them"] = [
         *(key for key in rearranged if key.endswith(".weight") and "experts" not in key),
@@ -29,7 +29,7 @@ def misreadings(model: Any, format: Format, layers: dict[str, Any], settings: di
     ]
 
 
-def _fp8_faults(layers: dict[str, Any], settings: dict[str, Any]) -> dict[str, list[str]]:
+def _fp8_faults(model: Any, layers: dict[str, Any], settings: dict[str, Any]) -> dict[str, list[str]]:
     left, claims_powers = tuple(settings["modules_to_not_convert"]), settings.get("scale_fmt") == "ue8m0"
     return {
         "from_pretrained decodes wrongly, or not at all, these FP8 layers whose sizes are not multiples of 128": [
@@ -39,8 +39,8 @@ def _fp8_faults(layers: dict[str, Any], settings: dict[str, Any]) -> dict[str, l
         ],
         "servers such as vLLM misplace the scales on joining these FP8 layers, whose rows do not fill blocks of 128": [
             name
-            for group in joined_groups(layers)
-            if any(layers[each].out_features % BLOCK for each in group[:-1])
+            for group in (*joined_groups(layers), *([name] for name in layers))
+            if any(rows % BLOCK for rows in [rows for each in group for rows in _rows_of_parts(model, each)][:-1])
             for name in group
         ],
         "from_pretrained may take these FP8 layers for others, with like names, that are not quantized": [
@@ -53,6 +53,17 @@ def _fp8_faults(layers: dict[str, Any], settings: dict[str, Any]) -> dict[str, l
             if (layer.weight_scale_inv.frexp().mantissa != 0.5).any()
         ],
     }
+
+
+def _rows_of_parts(model: Any, name: str) -> list[int]:
+    """Some families, such as Phi-3, hold siblings already joined. Servers still place the scales part by part."""
+    owner, _, last = name.rpartition(".")
+    rows = model.get_submodule(name).out_features
+    if last == "gate_up_proj":
+        return [rows // 2] * 2
+    if last == "qkv_proj" and (output := getattr(model.get_submodule(owner), "o_proj", None)):
+        return [output.in_features, *[(rows - output.in_features) // 2] * 2]
+    return [rows]
 
 
 def _nvfp4_faults(model: Any, layers: dict[str, Any]) -> dict[str, list[str]]:

@@ -95,6 +95,7 @@ def _routers(model: Module) -> Iterator[Module]:
     for module in model.modules():
         children = dict(module.named_children())
         counts = {count for name, child in children.items() if (count := _count_of_experts(name, child))}
+        yield from (each for name, child in children.items() if name.endswith("router") for each in child.modules())
         if type(module).__name__.endswith("Router"):
             yield from module.modules()
         elif counts:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 _JOINED = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
+    ("query", "key", "value"),
     ("wq", "wk", "wv"),
     ("w1", "w3"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
