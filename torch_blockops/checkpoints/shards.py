@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_blockops.checkpoints.files import read_json, write_json
@@ -82,7 +83,11 @@ class ShardWriter:
 
 
 def _holds_nan(tensor: Tensor) -> bool:
-    return any(piece.isnan().any() for piece in tensor.flatten().split(1 << 24))
+    pieces = tensor.flatten().split(1 << 24) if tensor.numel() else ()
+    if tensor.dtype is torch.float8_e4m3fn:
+        # The CPU's `isnan` would convert each value.
+        return any((piece.view(torch.uint8) | 0x80).max() == 0xFF for piece in pieces)
+    return any(piece.isnan().any() for piece in pieces)
 
 
 def _listing(source: Source) -> dict[Path, set[str]]:
