@@ -122,6 +122,17 @@ def copy_or_zero_shared(target: Int32, source: Int64, size: Int32) -> None:
     effect("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, size)
 
 
+def store_lingering(address: Int64, value: Float32) -> None:
+    """For what the next kernel reads: it is the last to leave L2."""
+    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_last.b64 policy;"
+    effect(f"{{ {policy} st.global.L2::cache_hint.f32 [$0], $1, policy; }}", address, value)
+
+
+def discard_line(address: Int64) -> None:
+    """Let L2 drop 128 aligned bytes without writing them back. Their value is then undefined."""
+    effect("discard.global.L2 [$0], 128;", address)
+
+
 def load_fresh(dtype: Any, address: Int64) -> Any:
     """An Int32 or Int64 from L2, which leaves nothing stale in L1."""
     return several(dtype, 1, f"ld.volatile.global.b{dtype.width} $0, [$1];", address, in_order=True)[0]

@@ -6,6 +6,7 @@ from typing import Any
 
 from cutlass import Int32, Int64, Uint8, cute
 
+from cute_kernels.core import ptx
 from cute_kernels.core.control import repeat, select, when
 from cute_kernels.core.operands import Rows, global_pointer
 from cute_kernels.core.tile import Lane, ceil_div
@@ -64,6 +65,11 @@ class ScaleArray:
             padded_rows = _round_up(self.row_count, 4)
             zero_row = functools.partial(self._zero, start=column, stop=stop, step=1)
             when(row == self.row_count - 1, lambda: repeat(row + 1, padded_rows, 1, zero_row))
+
+    def write_lingering(self, row: Int64, column: Any, scale: Any) -> None:
+        """An fp32 scale, and no padding."""
+        scales = self.of_row(row)
+        ptx.store_lingering((scales.iterator + scales.layout(Int64(column))).toint(), scale)
 
     def zero_swizzled_padding(self, lane: Lane) -> None:
         """The threads of a row's first span write its padding, which is all of it past the last real row."""

@@ -10,7 +10,7 @@ from cute_kernels.core import occupancy
 from cute_kernels.core.operands import RowOperands, describe, with_dense_rows
 from cute_kernels.formats import fp8
 from cute_kernels.quantize.fp8_tiles import ROLES, TileKernel
-from cute_kernels.quantize.scale_transpose import ScaleTransposeKernel, scratch_floats
+from cute_kernels.quantize.scale_transpose import ROW_MULTIPLE, ScaleTransposeKernel
 from cute_kernels.runtime import device
 from cute_kernels.runtime.steps import Steps
 
@@ -26,17 +26,18 @@ def _plan(geometries: tuple[Any, ...], encoder: fp8.Encode, square: bool, eps: f
     # The source, target, rows and columns of each array of scales that is first written by columns.
     turned = []
     is_scattered = encoder.scale_layout == "row" and encoder.scale_format != "ue8m0" and not square
-    if is_scattered and geometries[_SCALES] and geometries[_TRANSPOSED] and math.prod(shape) >= MANY_VALUES:
+    is_large = math.prod(shape) >= MANY_VALUES and height % ROW_MULTIPLE == width % ROW_MULTIPLE == 0
+    if is_scattered and is_large and geometries[_SCALES] and geometries[_TRANSPOSED]:
         encoder = replace(encoder, scale_layout="column")
         for place in (_SCALES, _TRANSPOSED_SCALES):
             *leading, columns = geometries[place][1]
-            places[place] = steps.scratch(scratch_floats(math.prod(leading), columns))
+            places[place] = steps.scratch(math.prod(leading) * columns)
             turned.append((places[place], place, math.prod(leading), columns))
     operands, arguments = RowOperands.plan(geometries, ROLES)
     access = geometries[_TRANSPOSED] and next(size for size in (16, 4, 1) if height % size == 0)
     few = math.prod(shape) < occupancy.FEW_VALUES
     ahead = occupancy.LOOK_AHEAD_BYTES // (fp8.BLOCK * width * dtype.itemsize) if access and not few else 0
-    kernel = TileKernel(steps.architecture, encoder, square, operands, width, access, few, ahead)
+    kernel = TileKernel(steps.architecture, encoder, square, operands, width, access, few, ahead, bool(turned))
     steps.add(kernel, places, [*arguments, math.prod(batch), height, eps])
     if turned:
         sources, targets, *sizes = zip(*turned, strict=True)

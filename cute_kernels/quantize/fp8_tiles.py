@@ -63,6 +63,8 @@ class TileKernel:
     # Whether it prefetches its own tile, and how many bands of 128 rows ahead it prefetches, if any.
     prefetches: bool
     bands_ahead: int
+    # Whether the scales stay in L2 for `ScaleTransposeKernel`. They then have no padding.
+    scales_linger: bool
 
     def argument_types(self) -> list[Any]:
         return [Int64] * (self.operands.argument_count + 2) + [Float32]
@@ -167,7 +169,8 @@ class TileKernel:
         # A row's threads all know its scale, so each of them writes for another pass, in one instruction.
         own = thread % _THREADS_IN_ROW
         row, scale = (pick(own, values) for values in (rows, [scale for _, scale in encoded]))
-        when((own < len(rows)) & place.has_row(row), lambda: array.write(place.row(row), place.across, scale))
+        write = array.write_lingering if self.scales_linger else array.write
+        when((own < len(rows)) & place.has_row(row), lambda: write(place.row(row), place.across, scale))
 
 
 def _read_columns(shared: cute.Tensor, group: Int32, slot: Int32) -> tuple[list[Int32], list[cute.Tensor]]:

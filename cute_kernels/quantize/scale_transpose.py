@@ -1,4 +1,4 @@
-"""Turns fp32 scales in the "column" layout into the "row" layout, for one array or two."""
+"""Turns fp32 scales in the "column" layout into the "row" layout, for one array or two. It destroys the former."""
 
 import functools
 from dataclasses import dataclass
@@ -6,22 +6,21 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
+from cute_kernels.core import ptx
 from cute_kernels.core.control import await_earlier_kernels, when
 from cute_kernels.core.numbers import elements, fragment_of
 from cute_kernels.core.tile import ceil_div, load_vector, store_vector
 from cute_kernels.runtime.device import Architecture
 
 # A thread takes four rows of a column, so a warp reads and writes whole sectors.
-_THREADS, _COLUMNS = 256, 16
-_ROWS = _THREADS // _COLUMNS * 4
-
-
-def scratch_floats(rows: int, columns: int) -> int:
-    return ceil_div(rows, 4) * 4 * columns
+_THREADS, _COLUMNS, _PASSES = 256, 16, 2
+_ROWS_AT_ONCE = _THREADS // _COLUMNS * 4
+# A column is made of whole lines of the cache.
+ROW_MULTIPLE = 32
 
 
 def _blocks(rows: Int64, columns: Int64) -> Int32:
-    return Int32(ceil_div(rows, _ROWS) * ceil_div(columns, _COLUMNS))
+    return Int32(ceil_div(rows, _PASSES * _ROWS_AT_ONCE) * ceil_div(columns, _COLUMNS))
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,8 @@ class ScaleTransposeKernel:
 
     def _trace(self, arguments: tuple) -> None:
         block = cute.arch.block_idx()[0]
+        # This kernel is over too soon to let the next one start after the wait.
+        when(self.architecture.overlaps_launches, cute.arch.griddepcontrol_launch_dependents)
         await_earlier_kernels(self.architecture)
         for array in self._each(arguments):
             blocks = _blocks(*array[2:])
@@ -63,9 +64,15 @@ class ScaleTransposeKernel:
 
 def _transpose(block: Uint32, source: Int64, target: Int64, rows: Int64, columns: Int64) -> None:
     thread, column_blocks = Uint32(cute.arch.thread_idx()[0]), Uint32(ceil_div(columns, _COLUMNS))
-    row = Int64(block // column_blocks) * _ROWS + Int64(thread // _COLUMNS * 4)
+    first = Int64(block // column_blocks) * (_PASSES * _ROWS_AT_ONCE) + Int64(thread // _COLUMNS * 4)
     column = Int64(block % column_blocks * _COLUMNS + thread % _COLUMNS)
-    four = load_vector(Float32, source + 4 * (column * (rows + 3 & -4) + row), 4, (row < rows) & (column < columns))
-    for at, scale in enumerate(elements(four)):
-        address = target + 4 * ((row + at) * columns + column)
-        store_vector(fragment_of([scale], Float32), address, (row + at < rows) & (column < columns))
+    own_rows = [first + at * _ROWS_AT_ONCE for at in range(_PASSES)]
+    places = [(source + 4 * (column * rows + row), (row < rows) & (column < columns)) for row in own_rows]
+    fours = [load_vector(Float32, place, 4, inside) for place, inside in places]
+    for row, four, (_, inside) in zip(own_rows, fours, places, strict=True):
+        for at, scale in enumerate(elements(four)):
+            store_vector(fragment_of([scale], Float32), target + 4 * ((row + at) * columns + column), inside)
+    # The sources would otherwise linger in L2.
+    cute.arch.barrier()
+    for place, inside in places:
+        when(inside & (first & ROW_MULTIPLE - 1 == 0), functools.partial(ptx.discard_line, place))

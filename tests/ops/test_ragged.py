@@ -4,6 +4,7 @@ Set PYTORCH_NO_CUDA_MEMORY_CACHING=1 there, or the allocator's large blocks hide
 """
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -77,6 +78,7 @@ CASES = [
     ("fp8_linear", (7, 643), BF16, dict(outputs=131, **COLUMN)),
     ("fused_linear", (3, 1296), BF16, dict(outputs=(37, 37), layout=misaligned)),
     ("fused_linear", (13, 1280), FP16, dict(outputs=(131, 20, 37), plain=True, activation=None)),
+    ("fused_linear", (1, 4352), BF16, dict(outputs=(14340, 14340))),
     ("decode_attention", (3, 6, 5, 96), BF16, dict(slots=301, pairs=10, layout=gapped)),
     ("decode_attention", (1, 7, 1, 256), FP16, dict(k_heads=1, slots=1031, window=1001, layout=misaligned)),
     ("sample_tokens", (3, 20001), FP16, dict(top_k=37, top_p=0.8, layout=misaligned)),
@@ -105,3 +107,12 @@ def test_every_op_has_a_ragged_case():
 @pytest.mark.parametrize("name, shape, dtype, options", CASES)
 def test_ragged(name, shape, dtype, options):
     verify(name, *make_inputs(name, "cuda", shape, dtype, **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(8224, 4128), (3, 2080, 5408)])
+def test_dual_row_scales_that_a_second_launch_transposes(shape):
+    from cute_kernels.quantize.fp8_plan import MANY_VALUES
+
+    assert math.prod(shape) >= MANY_VALUES
+    verify("quantize_fp8_dual", *make_inputs("quantize_fp8_dual", "cuda", shape, BF16))
