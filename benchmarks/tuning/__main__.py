@@ -15,7 +15,8 @@ from benchmarks.timing import set_count
 from benchmarks.tuning.launches import HEAD_DIM, HIDDEN, KV_HEADS, VOCABULARY, Attention, Product, products
 from benchmarks.tuning.search import Search
 
-_LAYERS = 6
+# With fewer, the KV cache stays in L2, and the search favours whatever keeps it there.
+_LAYERS = 32
 # Enough of the smallest NVFP4 weight to overflow L2 several times.
 _COPIES = 16
 
@@ -48,7 +49,7 @@ def main() -> None:
         prog="python -m benchmarks.tuning", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("cases", nargs="+")
-    kinds = ["pacing", "tile", "registers", "pacing", "tile", "pacing"]
+    kinds = ["tile", "pacing", "tile", "pacing"]
     parser.add_argument("--steps", nargs="+", default=kinds, choices=set(kinds), help="what to vary, in order")
     options = parser.parse_args()
     search = Search(options.steps)

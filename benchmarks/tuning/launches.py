@@ -1,10 +1,8 @@
 """The launches of a LLaMA-3-8B layer, each with a tuning that can be set from outside."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -14,13 +12,12 @@ from torch import Tensor
 
 import torch_blockops
 from cute_kernels import attention, gemm
-from cute_kernels.gemm.pacing import Pacing
-from cute_kernels.gemm.shared import SharedLayout
+from cute_kernels.gemm.problem import Pacing
+from cute_kernels.gemm.shared import SharedLayout, room
 from cute_kernels.gemm.tile import ProductTile
 
 HIDDEN, MLP, HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 4096, 14336, 32, 8, 128, 128256
-_ROOM = 227 * 1024
-_FULL_ENOUGH = 0.85
+_FULL_ENOUGH = 0.72
 
 
 def _random(*shape: int) -> Tensor:
@@ -80,38 +77,30 @@ class Product(Launch):
             x = torch_blockops.rms_norm(x, self._norm, 1e-5)
         activation, added = "swiglu" if "swiglu" in self._fused else None, "residual" in self._fused
         with self.tuned():
-            gemm.launch(x, matrices, y, False, norm, activation, residual if added else None)
+            gemm.launch(x, matrices, y, False, norm, activation, residual if added else None, bool(self._fused))
         return y
 
     def tiles(self) -> Iterator[Any]:
-        (problem, rows, outputs, _, multiprocessors), (own, pacing) = self.asked, self.choice
+        (problem, rows, outputs, _, multiprocessors, _), (own, pacing) = self.asked, self.choice
         splits = (1, 2, 4) if own.wgmma else (1,)
-        for shape in itertools.product((1, 2, 3), (1, 2, 4, 7, 8), (1, 2, 4, 8), (1, 2), (2, 3, 4, 6), splits):
-            tile = ProductTile(*shape, wgmma=own.wgmma, tma=True, rows=own.rows)
-            layout = SharedLayout(problem, tile)
-            ctas = gemm.tuning.cta_count(problem, tile, rows, outputs) / multiprocessors
+        for shape in itertools.product((1, 2, 3), (1, 2, 3, 4, 7, 8), (1, 2, 4, 8), (1, 2), (2, 3, 4, 6), splits):
+            plain = ProductTile(*shape, wgmma=own.wgmma, tma=True, rows=own.rows)
+            tile = gemm.tuning.spread(problem, plain, outputs, multiprocessors) if own.resident else plain
             if (
-                128 <= tile.consumers <= 512
+                tile is not None
+                and 128 <= tile.consumers <= 512
                 and 256 <= tile.depth <= 1024
                 and tile.outputs <= 256
                 and (tile.warps_n % 4 == 0 or not tile.wgmma)
-                and tile.stages <= layout.k_stages
-                # Enough bytes in flight to fill the memory's queue.
-                and tile.stages * layout.stage_bytes * ctas >= 24 * 1024
-                and layout.size <= _ROOM
-                and (layout.size * math.ceil(ctas) <= _ROOM or not problem.weights.has_global_scale)
+                and SharedLayout(problem, tile).size <= room(1)
                 and gemm.tuning.fullness(problem, tile, rows, outputs, multiprocessors) >= _FULL_ENOUGH
             ):
                 yield tile, pacing
 
     def neighbours(self, kind: str) -> list[Any]:
-        tile, pacing = self.choice
-        if kind == "registers":
-            return [(replace(tile, resident=count), pacing) for count in (1, 2, 3, 4) if count * tile.threads <= 1280]
+        tile, _ = self.choice
         if kind == "pacing":
-            leads = [*((lead, False) for lead in (0, 4, 8, 16, math.inf)), (math.inf, True)]
-            options = itertools.product((0, 2, 4, 7, 10, 15, 22), (False, True), leads)
-            return [(tile, Pacing(size, ahead, *lead)) for size, ahead, lead in options if size or not ahead]
+            return [(tile, Pacing(*each)) for each in itertools.product(range(5), range(1, tile.stages + 1))]
         return super().neighbours(kind)
 
 

@@ -1,4 +1,4 @@
-"""How a unit's keys are split, as measured on an H100. The choice changes the order of the sums."""
+"""How a unit's keys are split, as measured on Hopper. The choice changes the order of the sums."""
 
 from cute_kernels.attention.problem import Problem, SharedLayout, Tile
 from cute_kernels.runtime.device import Architecture
@@ -15,10 +15,11 @@ def most_tokens(tokens: int) -> int:
 def choose(problem: Problem, units: int, architecture: Architecture, multiprocessors: int) -> Tile:
     """It does not follow the cache's size, so a cache that grows changes no bits."""
     most = 8 if architecture.overlaps_launches and not architecture.is_hopper else 16
-    splits = next(
-        count for count in (16, 8, 4, 2, 1) if count == 1 or (count <= most and units * count <= multiprocessors)
-    )
+    # A cluster must lie within one group of multiprocessors, so large clusters cannot fill the card.
+    usable = multiprocessors // 2 if architecture.overlaps_launches else multiprocessors
+    counts = [count for count in (16, 8, 4) if count <= most and units * count <= usable]
+    splits = counts[0] if counts else 2 if 2 * units <= multiprocessors else 1
     room = _HOPPER_SHARED_BYTES if architecture.is_hopper else _SHARED_BYTES
     in_cluster = splits > 1 and architecture.overlaps_launches
-    tiles = (Tile(splits, warps, stages, in_cluster) for warps, stages in ((4, 2), (4, 1), (2, 1)))
+    tiles = (Tile(splits, warps, stages, in_cluster) for warps, stages in ((8, 1), (4, 1), (2, 1)))
     return next(tile for tile in tiles if SharedLayout(problem, tile).size <= room)

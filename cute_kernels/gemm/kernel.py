@@ -45,8 +45,8 @@ class ProductKernel:
             grid=[scheduler.grid_size(self.problem, tile, call), 1, 1],
             block=[tile.threads, 1, 1],
             cluster=[tile.split_k, 1, 1] if tile.split_k > 1 else None,
-            smem=self.layout.size,
-            min_blocks_per_mp=tile.resident,
+            smem=self.layout.reserved,
+            min_blocks_per_mp=tile.resident or 1,
             # Kernels share a multiprocessor only if they divide its L1 and shared memory alike.
             preferred_smem_carveout=100,
             stream=stream,
@@ -65,7 +65,7 @@ class ProductKernel:
         problem, tile, layout, call = self.problem, self.tile, self.layout, Arguments.of(self.problem, arguments)
         shared, work = Int32(cute.arch.get_dyn_smem(Uint8, PATTERN).toint()), scheduler.assign(problem, tile, call)
         sources = operands.sources(layout, call, work, [Int64(each.get_ptr().toint()) for each in maps])
-        loader = (TmaLoader if tile.tma else CpAsyncLoader)(layout, sources, shared, work.k_rank, call.overlap)
+        loader = (TmaLoader if tile.tma else CpAsyncLoader)(layout, sources, shared, work.k_rank, call.pacing)
         loop = (WgmmaLoop if tile.wgmma else MmaSyncLoop)(layout, self.architecture)
         if self.architecture.overlaps_launches:
             prologues.prefetch_norm_weight(layout, call)

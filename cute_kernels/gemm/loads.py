@@ -13,7 +13,7 @@ from cute_kernels.core.control import await_earlier_kernels, repeat, when
 from cute_kernels.core.operands import VECTOR_BYTES
 from cute_kernels.core.tile import load_vector
 from cute_kernels.gemm.operands import Source
-from cute_kernels.gemm.problem import Overlap
+from cute_kernels.gemm.problem import Pacing
 from cute_kernels.gemm.shared import SharedLayout
 from cute_kernels.runtime.device import Architecture
 
@@ -29,7 +29,7 @@ class Loader:
     sources: Sequence[Source]
     shared: Int32
     k_rank: Int32
-    overlap: Overlap
+    pacing: Pacing
 
     def await_earlier_kernels(self, architecture: Architecture) -> None:
         """Before this, a kernel may only prefetch: the one before it may still be writing any operand."""
@@ -54,9 +54,18 @@ class Loader:
         slot, layout = self._slot(turn), self.layout
         consume(slot, self.shared + layout.resident_x(self._stage(turn)) if layout.x_is_resident else slot)
 
+
+class CpAsyncLoader(Loader):
+    """For any GPU and alignment. Rows past the last are left as they were, since they reach no output."""
+
+    def await_earlier_kernels(self, architecture: Architecture) -> None:
+        if architecture.overlaps_launches:
+            self._prefetch_weights()
+        await_earlier_kernels(architecture)
+
     def _prefetch_weights(self) -> None:
         """The warps of a cluster take its rows in turn, since a warp issues one row's prefetch at a time."""
-        tile, stages = self.layout.tile, self.overlap.prefetch * self.layout.tile.split_k
+        tile, stages = self.layout.tile, self.pacing.prefetch * self.layout.tile.split_k
 
         def prefetch(source: Source, row: Int32) -> None:
             size = cutlass.min(stages * source.operand.panel.row_bytes, source.operand.row_bytes)
@@ -70,15 +79,6 @@ class Loader:
                     repeat(first, source.rows, step, functools.partial(prefetch, source))
 
         when(stages > 0, each_source)
-
-
-class CpAsyncLoader(Loader):
-    """For any GPU and alignment. Rows past the last are left as they were, since they reach no output."""
-
-    def await_earlier_kernels(self, architecture: Architecture) -> None:
-        if architecture.overlaps_launches:
-            self._prefetch_weights()
-        await_earlier_kernels(architecture)
 
     def run(self, prologue: Callable[[], None], consume: Consume) -> None:
         stages = self.layout.tile.stages
@@ -142,29 +142,37 @@ class TmaLoader(Loader):
     def _parity(self, turn: Int32) -> Int32:
         return Int32(Uint32(turn) // self.layout.tile.stages & 1)
 
-    def _release_after(self, requested: Any) -> None:
-        when(self.overlap.release == requested, cute.arch.griddepcontrol_launch_dependents)
-
     def await_earlier_kernels(self, architecture: Architecture) -> None:
         tile = self.layout.tile
 
         def set_up() -> None:
             for source in self.sources:
                 tma.prefetch_map(source.map)
+            repeat(Int32(0), self.pacing.prefetch, 1, self._prefetch_weights)
             for turn in range(tile.stages):
                 tma.make_barrier(self._full(turn), 1)
                 tma.make_barrier(self._empty(turn), tile.consumers // 32)
             tma.publish_barriers()
 
-        self._prefetch_weights()
-        self._release_after(-1)
-        when(cute.arch.thread_idx()[0] == tile.consumers, set_up)
+        self._by_role(lambda: None, set_up)
         cute.arch.barrier()
-        cute.arch.griddepcontrol_wait()
-        self._release_after(0)
+        await_earlier_kernels(architecture)
+
+    def _by_role(self, consumer: Callable[[], None], producer: Callable[[], None]) -> None:
+        is_consumer = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5) < self.layout.tile.consumers // 32
+        when(is_consumer, consumer, lambda: when(tma.is_elected(), producer))
+        cute.arch.sync_warp()
+
+    def _prefetch_weights(self, turn: Int32) -> None:
+        for source in self.sources:
+            if source.is_weight:
+                for _, corner in source.operand.boxes(source.first_row, self._stage(turn)):
+                    tma.prefetch_box(source.map, corner)
 
     def _request(self, turn: Int32) -> None:
         stage_bytes = sum(source.operand.panel.size // source.operand.factors for source in self.sources)
+        earlier = turn - self.pacing.opening
+        when((earlier >= 0) & (turn < self.layout.tile.stages), lambda: tma.wait(self._full(earlier), Int32(0)))
         tma.wait(self._empty(turn), self._parity(turn) ^ 1)
         tma.arrive_expecting(self._full(turn), stage_bytes)
         for source in self.sources:
@@ -172,15 +180,6 @@ class TmaLoader(Loader):
             for offset, corner in source.operand.boxes(source.first_row, self._stage(turn)):
                 target = self._slot(turn) + (panel.start + panel.unswizzled(source.first_panel_row, offset))
                 tma.copy_box(target, source.map, corner, self._full(turn), once=source.is_weight)
-        ahead = turn + self.overlap.lookahead
-        when((ahead > turn) & (ahead < self._turns), lambda: self._look_ahead(ahead))
-        self._release_after(turn + 1)
-
-    def _look_ahead(self, turn: Int32) -> None:
-        for source in self.sources:
-            if source.is_weight:
-                for _, corner in source.operand.boxes(source.first_row, self._stage(turn)):
-                    tma.prefetch_box(source.map, corner)
 
     def run(self, prologue: Callable[[], None], consume: Consume) -> None:
         thread = cute.arch.thread_idx()[0]
@@ -195,9 +194,4 @@ class TmaLoader(Loader):
             prologue()
             repeat(Int32(0), self._turns, 1, advance)
 
-        when(
-            cute.arch.make_warp_uniform(thread >> 5) < self.layout.tile.consumers // 32,
-            consumer,
-            lambda: when(tma.is_elected(), lambda: repeat(Int32(0), self._turns, 1, self._request)),
-        )
-        cute.arch.sync_warp()
+        self._by_role(consumer, lambda: repeat(Int32(0), self._turns, 1, self._request))

@@ -52,16 +52,22 @@ def takes_norm(x: Tensor, matrices: Matrices) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    problem: Problem, rows: int, outputs: tuple[int, ...], scalars: tuple[float, float], count: int, device_index: int
+    problem: Problem,
+    rows: int,
+    outputs: tuple[int, ...],
+    scalars: tuple[float, float],
+    spreads: bool,
+    count: int,
+    device_index: int,
 ) -> Steps:
     """`count` tensors come, of which the first is x."""
     steps, x, tma = Steps([True] * count, device_index), _X, _suits_tma(problem.weights, problem.width, device_index)
-    tile, pacing = tuning.choose(problem, rows, outputs, tma, device.multiprocessors(device_index))
+    tile, pacing = tuning.choose(problem, rows, outputs, tma, device.multiprocessors(device_index), spreads)
     if tile.wgmma:
         x = steps.scratch(rows * problem.width // 2)
         steps.add(ReorderKernel(steps.architecture, problem.weights), (_X, x), [rows * problem.width // STEP])
     kernel = ProductKernel(steps.architecture, problem, tile)
-    steps.add(kernel, (x, *range(_X + 1, count)), [rows, *outputs, *pacing.overlap(kernel.layout, outputs), *scalars])
+    steps.add(kernel, (x, *range(_X + 1, count)), [rows, *outputs, *pacing, *scalars])
     return steps
 
 
@@ -79,8 +85,9 @@ def launch(
     norm: tuple[Tensor, float, float] | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
+    spreads: bool = False,
 ) -> device.Launch | None:
-    """`norm` is a weight, eps and the weight's offset."""
+    """`norm` is a weight, eps and the weight's offset. A launch among other large ones gains if it `spreads`."""
     if y.numel() == 0:
         return None
     (*leading, width), (norm_weight, *scalars) = x.shape, norm or (None, 0.0, 0.0)
@@ -100,4 +107,5 @@ def launch(
     for *planes, global_scale, bias in matrices:
         tensors += [_dense(plane) for plane in planes if plane is not None]
         tensors += [each.contiguous() for each in (global_scale, bias) if each is not None]
-    return _plan(problem, math.prod(leading), outputs, tuple(scalars), len(tensors), x.get_device()).run(tensors)
+    steps = _plan(problem, math.prod(leading), outputs, tuple(scalars), spreads, len(tensors), x.get_device())
+    return steps.run(tensors)

@@ -31,7 +31,7 @@ class Problem:
     def argument_types(self) -> list[Any]:
         weights, optional = self.weights, (self.norm_dtype is not None) + self.has_residual
         of_matrix = len(weights.planes) + weights.has_global_scale + (self.bias_dtype is not None)
-        return [Int64] * (3 + optional + self.matrices * (of_matrix + 1)) + [Int32] * 3 + [Float32] * 2
+        return [Int64] * (3 + optional + self.matrices * (of_matrix + 1)) + [Int32] * 2 + [Float32] * 2
 
 
 class Matrix(NamedTuple):
@@ -43,15 +43,13 @@ class Matrix(NamedTuple):
     outputs: Int64
 
 
-class Overlap(NamedTuple):
-    """How a launch keeps the memory busy while one kernel hands over to the next. All count a CTA's stages."""
+class Pacing(NamedTuple):
+    """How a CTA starts its loads. Both count stages."""
 
     # This many go to L2 while the kernel before this one finishes.
     prefetch: Any
-    # If not 0, each load also starts the stage this far ahead on its way to L2.
-    lookahead: Any
-    # The next kernel may start once this many have been requested, or with -1 at once.
-    release: Any
+    # While the stages first fill, no more than this many are on their way, so that the first arrives early.
+    opening: Any
 
 
 class Arguments(NamedTuple):
@@ -61,7 +59,7 @@ class Arguments(NamedTuple):
     residual: Any
     rows: Int64
     matrices: Sequence[Matrix]
-    overlap: Overlap
+    pacing: Pacing
     eps: Float32
     weight_offset: Float32
 
@@ -77,4 +75,4 @@ class Arguments(NamedTuple):
         of_matrix = [True] * len(weights.planes) + [weights.has_global_scale, problem.bias_dtype is not None]
         addresses, rows = [take(*of_matrix) for _ in range(problem.matrices)], next(rest)
         matrices = [Matrix(planes, global_scale, bias, next(rest)) for *planes, global_scale, bias in addresses]
-        return Arguments(x, y, norm_weight, residual, rows, matrices, Overlap(*take(True, True, True)), *rest)
+        return Arguments(x, y, norm_weight, residual, rows, matrices, Pacing(*take(True, True)), *rest)

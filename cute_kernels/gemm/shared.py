@@ -9,6 +9,14 @@ from cute_kernels.gemm.panel import LINE, Panel
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.tile import STEP, ProductTile
 
+# What a multiprocessor of Hopper has, and what each CTA costs beyond its own.
+_HOPPER_BYTES, _SYSTEM_BYTES = 228 * 1024, 1024
+
+
+def room(resident: int) -> int:
+    """The most that each of this many CTAs can have on Hopper."""
+    return _HOPPER_BYTES // resident - _SYSTEM_BYTES
+
 
 @dataclass(frozen=True)
 class SharedLayout:
@@ -67,3 +75,8 @@ class SharedLayout:
     @property
     def size(self) -> int:
         return self.barriers + 2 * self.tile.stages * BARRIER_BYTES
+
+    @property
+    def reserved(self) -> int:
+        """So much that one CTA more than the tile's `resident` does not fit."""
+        return max(self.size, room(self.tile.resident + 1) + _SYSTEM_BYTES) if self.tile.resident else self.size

@@ -24,8 +24,8 @@ class ProductTile:
     k_steps: int
     stages: int
     split_k: int = 1
-    # The compiler leaves registers for this many such CTAs on a multiprocessor.
-    resident: int = 1
+    # If not 0, a multiprocessor has room for exactly this many such CTAs.
+    resident: int = 0
     # The main loop. With wgmma, x stays in shared memory, and must come in the weight format's order.
     wgmma: bool = False
     # The loader: TMA, driven by one more warp, or else cp.async by every thread.

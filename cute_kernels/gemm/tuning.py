@@ -1,12 +1,12 @@
-"""Which tile takes a product, as `benchmarks.tuning` found on an H100. The choice changes the order of the sums."""
+"""Which tile takes a product, as `benchmarks.tuning` found on Hopper. The choice changes the order of the sums."""
 
-import math
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from cute_kernels.core.tile import ceil_div
-from cute_kernels.gemm.pacing import MEGABYTE, Pacing
-from cute_kernels.gemm.problem import Problem
+from cute_kernels.gemm.problem import Pacing, Problem
+from cute_kernels.gemm.shared import SharedLayout, room
 from cute_kernels.gemm.tile import ProductTile
 from cute_kernels.gemm.weights import Nvfp4, Plain, WeightFormat
 
@@ -74,6 +74,31 @@ TILES: dict[tuple[type[WeightFormat], bool], dict[int, Sequence[ProductTile]]] =
 _LONG = 8192
 _FOR_LONG_ROWS = {_mma(2, 1, 4, 1, stages=4): _mma(2, 1, 8, 1, stages=3)}
 
+# A CTA that starts early goes wherever there is room, so a few multiprocessors would take several and finish late. A
+# launch that is `spread` takes one of these tiles, and leaves each multiprocessor room for just its share of the CTAs.
+_SPREAD_NVFP4 = (
+    _mma(2, 7, 2, 1, stages=3),
+    _mma(3, 3, 4, 1, stages=2),
+    _mma(1, 7, 1, 2, stages=3),
+    _mma(2, 3, 4, 1, stages=4),
+    _mma(2, 2, 4, 1, stages=4),
+    _mma(3, 1, 8, 1, stages=4),
+    _mma(2, 1, 8, 1, stages=6),
+    _mma(1, 1, 8, 1, stages=8),
+)
+_SPREAD_PLAIN = _mma(1, 2, 4, 1, stages=3), _mma(1, 1, 4, 1, stages=3)
+SPREAD_TILES: dict[type[WeightFormat], dict[int, Sequence[ProductTile]]] = {
+    Nvfp4: dict.fromkeys((1, 4, 8, 16), _SPREAD_NVFP4),
+    Plain: {1: _SPREAD_PLAIN, 4: _SPREAD_PLAIN, 16: (_mma(1, 2, 4, 1, stages=4), _mma(1, 1, 2, 1, stages=3))},
+}
+# More CTAs to a multiprocessor even themselves out.
+_LARGEST_SHARE = 3
+_REGISTERS = 65536
+# A CTA that must wait for another's place loses the time of about this many rows of the weight.
+_RESTART_ROWS = 32
+# The memory delivers about this much between the start of a CTA and the end of the kernel before it.
+_PREFETCHED_BYTES = 5_000_000
+
 
 def most_rows(weights: WeightFormat, tma: bool) -> int:
     """With more, cuBLAS is faster, even if the weight must first be decoded."""
@@ -99,16 +124,54 @@ def fullness(problem: Problem, tile: ProductTile, rows: int, outputs: Sequence[i
     return ctas / (ceil_div(ctas, multiprocessors) * multiprocessors)
 
 
+def _fits(problem: Problem, tile: ProductTile) -> bool:
+    """With fewer registers than estimated here, a thread spills."""
+    registers = 48 + 8 * tile.weight_tiles * tile.x_tiles
+    if problem.norm_dtype is not None:
+        registers = max(registers, 32 + 8 * (tile.rows + 1) * ceil_div(problem.width, 8 * tile.consumers))
+    threads = ceil_div(tile.resident * tile.threads, 128) * 128
+    has_registers = tile.resident == 1 or threads * registers <= _REGISTERS
+    return has_registers and SharedLayout(problem, tile).size <= room(tile.resident)
+
+
+def _share(problem: Problem, tile: ProductTile, outputs: Sequence[int], multiprocessors: int) -> int:
+    return ceil_div(cta_count(problem, tile, tile.rows, outputs), multiprocessors)
+
+
+def spread(problem: Problem, tile: ProductTile, outputs: Sequence[int], multiprocessors: int) -> ProductTile | None:
+    """The tile with as many of its stages as fit, and with room for a multiprocessor's whole share or else for one."""
+    share = _share(problem, tile, outputs, multiprocessors)
+    sizes = itertools.product((share, 1), range(tile.stages, 1, -1)) if share <= _LARGEST_SHARE else ()
+    options = (replace(tile, resident=resident, stages=stages) for resident, stages in sizes)
+    return next((each for each in options if _fits(problem, each)), None)
+
+
+def _pacing(problem: Problem, tile: ProductTile, outputs: Sequence[int]) -> Pacing:
+    layout = SharedLayout(problem, tile)
+    if tile.resident:
+        prefetch = max(round(_PREFETCHED_BYTES / (sum(outputs) * sum(each.row_bytes for each in layout.weights))), 1)
+    else:
+        # A wide tile's own stages already keep the memory busy.
+        prefetch = ceil_div(1024, tile.depth * tile.split_k) if tile.outputs < 128 else 0
+    return Pacing(min(prefetch, ceil_div(layout.k_stages, tile.split_k)), tile.stages)
+
+
 def choose(
-    problem: Problem, rows: int, outputs: Sequence[int], tma: bool, multiprocessors: int
+    problem: Problem, rows: int, outputs: Sequence[int], tma: bool, multiprocessors: int, spreads: bool
 ) -> tuple[ProductTile, Pacing]:
-    most = tile_rows(problem.weights, tma, rows)
+    kind, most = type(problem.weights), tile_rows(problem.weights, tma, rows)
 
     def merit(tile: ProductTile) -> float:
         return min(fullness(problem, replace(tile, rows=most), rows, outputs, multiprocessors), _FULL_ENOUGH)
 
-    tile = max(TILES[type(problem.weights), tma][most], key=merit)
-    tile = _FOR_LONG_ROWS.get(tile, tile) if problem.width >= _LONG else tile
-    # A wide tile's own stages already keep the memory busy.
-    prefetch = sum(outputs) * sum(plane.row_bytes(1024) for plane in problem.weights.planes) / MEGABYTE
-    return replace(tile, rows=most, tma=tma), Pacing(prefetch if tile.outputs < 128 else 0, False, math.inf, False)
+    def busiest_rows(tile: ProductTile) -> int:
+        share = _share(problem, tile, outputs, multiprocessors)
+        return share * tile.outputs + (share - tile.resident) * _RESTART_ROWS
+
+    shapes = SPREAD_TILES[kind].get(most, ()) if spreads and tma else ()
+    spread_tiles = [spread(problem, replace(each, rows=most, tma=True), outputs, multiprocessors) for each in shapes]
+    tile = min(filter(None, spread_tiles), key=busiest_rows, default=None)
+    if tile is None:
+        tile = max(TILES[kind, tma][most], key=merit)
+        tile = replace(_FOR_LONG_ROWS.get(tile, tile) if problem.width >= _LONG else tile, rows=most, tma=tma)
+    return tile, _pacing(problem, tile, outputs)

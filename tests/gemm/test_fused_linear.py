@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from ampere import as_on_ampere
 from pairwise import as_params, pairwise
+from paths import SPREAD_OUTPUTS
 from tensors import BF16, E4M3, FP16, FP32, every_other, misaligned, odd_stride, sliced
 from verify import assert_same_bits
 
@@ -244,6 +245,17 @@ def test_a_llama_layer_is_as_near_to_fp64_as_the_unfused_ops(launch, weights):
         layer.check(y, *inputs, in_calls_of(rows, layer.unfused, *inputs))
         for _ in range(5):
             assert_same_bits(in_calls_of(rows, layer, *inputs), y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weights, outputs", [(name, each) for name, all_ in SPREAD_OUTPUTS.items() for each in all_])
+def test_every_spread_tile(weights, outputs):
+    """The width wraps the stages of most tiles, and ends within one."""
+    gated = Layer(Wiring(4352, (outputs // 2,) * 2, weights, activation="swiglu", norm="norm"), "cuda")
+    single = Layer(Wiring(4352, (outputs,), weights, residual=True), "cuda")
+    for layer, rows in ((gated, 1), (single, 3), (gated, 7), (single, 13)):
+        inputs = layer.inputs(rows)
+        layer.check(layer(*inputs), *inputs)
 
 
 @pytest.mark.parametrize("wiring", [QKV, GATED, Wiring(14336, (64,))])

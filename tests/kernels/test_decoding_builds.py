@@ -1,11 +1,12 @@
 """The products, attention and sampling compile for every architecture, and fit its shared memory."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import pytest
 import torch
-from paths import PRODUCT_PATHS
+from paths import PRODUCT_PATHS, SPREAD_OUTPUTS
 from samples import make_inputs
 from tensors import BF16, FP16, FP32
 
@@ -14,7 +15,7 @@ pytest.importorskip("cutlass")
 from compile_only import kernels_of
 
 from cute_kernels.gemm import tuning
-from cute_kernels.gemm.weights import Nvfp4
+from cute_kernels.gemm.weights import Nvfp4, Plain
 
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
 TARGETS = [
@@ -53,6 +54,23 @@ def test_every_nvfp4_tile_has_a_path_that_the_gpu_tests_take():
     for tma in (True, False):
         table = tuning.TILES[Nvfp4, tma]
         assert {replace(tile, rows=rows, tma=tma) for rows, tiles in table.items() for tile in tiles} <= taken
+
+
+@pytest.mark.parametrize("name, kind", [("nvfp4", Nvfp4), ("plain", Plain)])
+def test_every_spread_tile_has_a_path_that_the_gpu_tests_take(name, kind):
+    for rows, tiles in tuning.SPREAD_TILES[kind].items():
+        taken = [fused_kernels(kind is Nvfp4, rows, 4352, [each], 90)[-1].tile for each in SPREAD_OUTPUTS[name]]
+        assert {(each.outputs, each.depth) for each in tiles} == {(t.outputs, t.depth) for t in taken if t.resident}
+
+
+@pytest.mark.parametrize("nvfp4, rows", list(itertools.product((True, False), (1, 16))))
+def test_a_spread_launch_leaves_a_multiprocessor_room_for_just_its_share(nvfp4, rows):
+    for outputs in (576, 4096, 6144, 8192):
+        kernel = fused_kernels(nvfp4, rows, 4096, [outputs], 90)[-1]
+        # The system takes 1 KiB for each CTA.
+        fitting = 228 * 1024 // (kernel.layout.reserved + 1024)
+        assert fitting == math.ceil(outputs / kernel.tile.outputs / 132) or not kernel.tile.resident
+        assert kernel.tile.resident or not nvfp4
 
 
 @pytest.mark.full

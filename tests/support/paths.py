@@ -118,6 +118,11 @@ QK_NORM_ROPE_PATHS = {
 }
 
 # On 132 multiprocessors these take every tile of nvfp4_linear. A K that is no multiple of 256 is copied by threads.
+# For each format, the outputs of a weight that take each of its spread tiles on 132 multiprocessors.
+SPREAD_OUTPUTS = {
+    "nvfp4": (2008, 4104, 6152, 8200, 12296, 14344, 18952, 28680, 16392, 37896, 57352),
+    "plain": (2008, 4104, 6152, 8200, 20008),
+}
 PRODUCT_PATHS = {
     f"{rows}x{width}x{outputs}": ((rows, width), BF16, dict(outputs=outputs, bias=FP32 if outputs % 2 else None))
     for width, choices in {

@@ -115,7 +115,7 @@ class _FusedLinear(Call):
             norm = self.norm_weight, self.eps, self.weight_offset
         else:
             x = self._normalized()
-        return y, gemm.launch(x, self.matrices, y, self.inverse, norm, self.activation, self.residual)
+        return y, gemm.launch(x, self.matrices, y, self.inverse, norm, self.activation, self.residual, spreads=True)
 
 
 class _TokensOutputsOrInputs(Rows):

@@ -60,9 +60,9 @@ def _scale_pair(two_bytes: Uint32, dtype: Any, architecture: Architecture) -> Ui
 def _code_pairs(word: Uint32, dtype: Any) -> list[Uint32]:
     """Of a word's eight codes, pair i holds codes i and i + 4."""
     if dtype is cutlass.BFloat16:
-        # One product puts a code in two places, and the mask keeps the sign of one and the magnitude of the other.
-        doubled = [(each & 0xF000F << at) * (0x1040 >> at) for each in (word, word >> 8) for at in (0, 4)]
-        return [each & Uint32(0x81C081C0) for each in doubled]
+        # A blend parts the signs of a byte's two codes from their magnitudes, and leaves the upper code in its place.
+        spread = ptx.blend(word << 8, word << 2, 0x88008800), ptx.blend(word, word >> 6, 0x88008800)
+        return [each << shift & Uint32(0x81C081C0) for each in spread for shift in (4, 0)]
     # A code lies within the upper byte of an fp16, so four are spread at once.
     even, odd = ptx.blend(word << 4, word << 1, 0x80808080), ptx.blend(word, word >> 3, 0x80808080)
     return [each & Uint32(0x8E008E00) for each in (even << 8, odd << 8, even, odd)]
