@@ -14,9 +14,10 @@ _MOST_PARAMETERS = 20_000_000
 # Each value, with the names that families give its setting. Widths are whole FP8 blocks, which every reader takes.
 _SIZES = {
     128: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim lru_width "
-    "attention_hidden_size q_lora_rank o_lora_rank moe_intermediate_size expert_ffn_hidden_size expert_intermediate_size "
+    "attention_hidden_size q_lora_rank o_lora_rank moe_intermediate_size expert_ffn_hidden_size "
     "shared_expert_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size pooler_hidden_size "
-    "max_position_embeddings n_positions max_seq_len hidden_size_per_layer_input out_hidden_size output_dim",
+    "expert_intermediate_size max_position_embeddings n_positions max_seq_len hidden_size_per_layer_input "
+    "out_hidden_size output_dim",
     256: "intermediate_size ffn_dim n_inner d_ff dff d_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
     "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size mamba_d_ssm",
     160: "vocab_size vocab_size_per_layer_input",
