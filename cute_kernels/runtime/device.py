@@ -1,10 +1,10 @@
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import torch
-from cuda.bindings import driver
 from cutlass.base_dsl.enums import Arch
 
 
@@ -60,15 +60,23 @@ def multiprocessors(device_index: int) -> int:
     return torch.cuda.get_device_properties(device_index).multi_processor_count
 
 
-def _checked(status: Any, *results: Any) -> Any:
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"blockops: cannot give this thread a CUDA context: {status!r}")
-    return results[0] if results else None
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    """The `cuda.bindings` package probes every function as it loads, and compute-sanitizer reports each miss."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError(f"blockops: cannot give this thread a CUDA context: the driver reports error {status}")
 
 
 @functools.cache
-def _primary_context(device_index: int) -> Any:
-    return _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(device_index))))
+def _primary_context(device_index: int) -> ctypes.c_void_p:
+    handle, context = ctypes.c_int(), ctypes.c_void_p()
+    _check(_driver().cuDeviceGet(ctypes.byref(handle), device_index))
+    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
+    return context
 
 
 def bind_context(device_index: int) -> None:
@@ -77,8 +85,10 @@ def bind_context(device_index: int) -> None:
     A launcher makes its TMA tensor maps by driver calls, and aborts the process if no context is current. A new thread
     has none until its first runtime call, and neither the caching allocator nor `torch.cuda.device` need make one.
     """
-    if not int(_checked(*driver.cuCtxGetCurrent())):
-        _checked(*driver.cuCtxSetCurrent(_primary_context(device_index)))
+    current = ctypes.c_void_p()
+    _check(_driver().cuCtxGetCurrent(ctypes.byref(current)))
+    if not current:
+        _check(_driver().cuCtxSetCurrent(_primary_context(device_index)))
 
 
 class Launch(NamedTuple):

@@ -20,13 +20,16 @@ def device_with_fake_driver(monkeypatch):
     pytest.importorskip("cutlass")
     from cute_kernels.runtime import device
 
-    driver, success = device.driver, device.driver.CUresult.CUDA_SUCCESS
-    fake = mock.Mock(CUresult=driver.CUresult, current=driver.CUcontext(0))
-    fake.cuCtxGetCurrent = lambda: (success, fake.current)
-    fake.cuDeviceGet = lambda index: (success, driver.CUdevice(index))
-    fake.cuDevicePrimaryCtxRetain = lambda handle: (success, driver.CUcontext(100 + int(handle)))
-    fake.cuCtxSetCurrent = lambda context: (setattr(fake, "current", context), success)[1:]
-    monkeypatch.setattr(device, "driver", fake)
+    def answer(reference, value):
+        reference._obj.value = value
+        return 0
+
+    fake = mock.Mock(current=None)
+    fake.cuCtxGetCurrent = lambda context: answer(context, fake.current)
+    fake.cuDeviceGet = answer
+    fake.cuDevicePrimaryCtxRetain = lambda context, handle: answer(context, 100 + handle.value)
+    fake.cuCtxSetCurrent = lambda context: setattr(fake, "current", context.value) or 0
+    monkeypatch.setattr(device, "_driver", lambda: fake)
     monkeypatch.setattr(device, "_primary_context", device._primary_context.__wrapped__)
     return device
 
@@ -35,11 +38,11 @@ def test_a_thread_gets_the_primary_context_only_if_it_has_none(device_with_fake_
     device = device_with_fake_driver
     for index in (3, 0):
         device.bind_context(index)
-        assert int(device.driver.current) == 103
+        assert device._driver().current == 103
 
 
 def test_a_failure_of_the_driver_raises(device_with_fake_driver):
     device = device_with_fake_driver
-    device.driver.cuDeviceGet = lambda index: (device.driver.CUresult.CUDA_ERROR_INVALID_DEVICE, None)
-    with pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_DEVICE"):
+    device._driver().cuDeviceGet = lambda handle, index: 101
+    with pytest.raises(RuntimeError, match="error 101"):
         device.bind_context(0)
