@@ -135,9 +135,19 @@ def has_any_hooks(module: torch.nn.Module) -> bool:
     return any(hooks for name, hooks in vars(module).items() if name.startswith("_") and name.endswith("_hooks"))
 
 
+MEMBER_TABLES = "_parameters", "_buffers", "_modules"
+
+
 def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Its own parameters, buffers and children, with those that are None or repeated. These can be written to."""
     return module._parameters, module._buffers, module._modules
+
+
+def with_children(module: torch.nn.Module, children: dict[str, torch.nn.Module]) -> torch.nn.Module:
+    """A module that shares everything with this one but those children."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=module._modules | children)
+    return twin
 
 
 def bare_copy(module: torch.nn.Module) -> torch.nn.Module:

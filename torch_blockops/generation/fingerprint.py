@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_blockops import _compat
+
 # Most are tables of hooks, which `model_checks` has found empty. PEFT assigns the last in each call.
-_UNREAD = {*vars(torch.nn.Module()), "generation_config"} - {"training", "_parameters", "_buffers", "_modules"}
+_UNREAD = {*vars(torch.nn.Module()), "generation_config"} - {"training", *_compat.MEMBER_TABLES}
 _PLAIN = {bool, int, float, str, type(None), torch.dtype}
 _CONTAINERS = dict, list, tuple, set
 

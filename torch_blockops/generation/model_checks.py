@@ -39,7 +39,7 @@ def modules_of_a_step(model: Any, decoder: str) -> list[Module]:
     outer = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
     inner = [model.get_submodule(decoder), model.lm_head]
     for module in inner:
-        inner += [each for each in module._modules.values() if each is not None]
+        inner += [each for each in _compat.members(module)[2].values() if each is not None]
     return outer + inner
 
 
@@ -68,7 +68,7 @@ def _check_module(module: Module, device: torch.device) -> None:
         raise RefusedError("the model is in training mode, with dropout or gradient checkpointing")
     if state.get("lora_variant") or state.get("max_norm") is not None:
         raise RefusedError(f"a {name} is a variant of LoRA, or an embedding with max_norm")
-    for tensors in (module._parameters, module._buffers):
+    for tensors in _compat.members(module)[:2]:
         for tensor in tensors.values():
             if tensor is not None and (type(tensor) not in _PLAIN_TENSORS or tensor.device != device):
                 raise RefusedError(f"a {name} holds a {type(tensor).__name__} on {tensor.device}")

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from torch_blockops import _compat
 from torch_blockops.generation import fingerprint
 from torch_blockops.generation.choice import Chooser
 from torch_blockops.generation.fused_layer import FusedHead, FusedLayer
@@ -24,9 +25,7 @@ def _twin(module: Module, path: Sequence[str], **children: Module) -> Module:
     """A module that shares everything with this one but the given children of its descendant at `path`."""
     if path:
         children = {path[0]: _twin(module.get_submodule(path[0]), path[1:], **children)}
-    twin = object.__new__(type(module))
-    twin.__dict__.update(module.__dict__, _modules=module._modules | children)
-    return twin
+    return _compat.with_children(module, children)
 
 
 class _AngleTable(Module):
