@@ -128,7 +128,7 @@ class Bench:
         ids = torch.randint(self.stock.config.vocab_size, (batch, length), generator=generator).to(self.setting.device)
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
-    def decode(self, model: Any, inputs: dict[str, Tensor], tokens: int, rounds: int = 3, **options: Any) -> Row:
+    def decode(self, model: Any, inputs: dict[str, Tensor], tokens: int, rounds: int = 5, **options: Any) -> Row:
         """A step's time is that of a whole call less that of a call for one token."""
         results: list[Tensor] = []
 
@@ -141,7 +141,7 @@ class Bench:
         speed = len(results[0]) / step
         return {"tokens_per_second": speed, "step_ms": step * 1e3, "first_call_extra_seconds": first - whole}
 
-    def against_read(self, form: str, prompt: int, batch: int = 1, rounds: int = 3) -> Row:
+    def against_read(self, form: str, prompt: int, batch: int = 1, rounds: int = 5) -> Row:
         model, tokens = self.model(form), self.setting.tokens
         row, config = self.decode(model, self.inputs(prompt, batch), tokens, rounds), model.config
         cache = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * (prompt + tokens // 2)
@@ -172,7 +172,7 @@ class Bench:
         elif case == "batch":
             prompt = setting.batch_keys - setting.tokens // 2
             name = f"nvfp4, batch {setting.batch}, {setting.batch_keys} keys"
-            yield name, self.against_read("nvfp4", prompt, setting.batch, rounds=2)
+            yield name, self.against_read("nvfp4", prompt, setting.batch, rounds=3)
 
     def longer_prompt(self) -> Row:
         """The extra time of the first call at three times the length: in the stock prefill, and then in the loop."""

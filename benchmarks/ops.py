@@ -74,7 +74,7 @@ class OpsJob(Job):
         torch.manual_seed(0)
         inputs = case.inputs(setting)
         bytes_moved = sum(tensor.nbytes for tensor in (*inputs, *as_tuple(case.formula(*inputs))))
-        sets = [_cloned(inputs) for _ in range(timing.set_count(bytes_moved))]
+        sets = [_cloned(inputs) for _ in range(timing.set_count(int(bytes_moved * case.lingering_share)))]
 
         sources = torch.randn(bytes_moved // 4, dtype=torch.bfloat16, device=inputs[0].device)
         copy_sets = [(sources.clone(),) for _ in sets]

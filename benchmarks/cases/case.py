@@ -36,6 +36,8 @@ class Case:
     """Takes our outputs and the inputs, and returns their squared error as a share of the formula's."""
     memory_bound: bool = True
     """Whether a copy is a fair yardstick."""
+    lingering_share: float = 1.0
+    """The share of its bytes that L2 keeps in preference to the rest, and which must therefore overflow it alone."""
     group: str = ""
 
     @property

@@ -111,6 +111,7 @@ def _case(launch: _Launch) -> Case:
         only_at=_TOKENS,
         is_fixed=True,
         check=launch.check,
+        lingering_share=make.NVFP4_SCALE_SHARE if launch.is_nvfp4 else 1.0,
     )
 
 

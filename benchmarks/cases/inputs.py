@@ -11,6 +11,8 @@ from benchmarks.results import CHANNELS_LAST
 DEVICE = "cuda"
 HIDDEN, MLP, Q_HEADS, K_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128
 VOCABULARY = 128256
+# Of an NVFP4 weight's bytes.
+NVFP4_SCALE_SHARE = 1 / 9
 
 
 def normal(*shape: int) -> Tensor:

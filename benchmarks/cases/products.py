@@ -50,7 +50,16 @@ def _case(name: str) -> Case:
         return make.normal(tokens, width), *_FORMAT.encode(make.normal(outputs, width), global_scale), global_scale
 
     op = ours("nvfp4_linear", lambda op, *inputs: op(*inputs))
-    return Case(make_inputs, lambda *inputs: F.linear(*_decoded(*inputs)), [op], _PEERS, name, _TOKENS, is_fixed=True)
+    return Case(
+        make_inputs,
+        lambda *inputs: F.linear(*_decoded(*inputs)),
+        [op],
+        _PEERS,
+        name,
+        _TOKENS,
+        is_fixed=True,
+        lingering_share=make.NVFP4_SCALE_SHARE,
+    )
 
 
 CASES = list(map(_case, LAYER_WEIGHTS))

@@ -124,7 +124,7 @@ class Attention(Launch):
         return y.flatten(1)
 
     def tiles(self) -> Iterator[Any]:
-        _, units, _, multiprocessors = self.asked
+        _, units, *_, multiprocessors = self.asked
         for splits, (warps, stages) in itertools.product(
             (1, 2, 4, 8, 16), ((2, 2), (4, 1), (4, 2), (4, 3), (8, 1), (8, 2))
         ):

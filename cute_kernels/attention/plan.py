@@ -48,7 +48,7 @@ def _plan(geometries: tuple[Any, ...], options: Options, device_index: int) -> S
         options.softcap is not None,
     )
     units, places = problem.units(batch, kv_heads, tokens), list(range(len(geometries)))
-    tile = tuning.choose(problem, units, steps.architecture, device.multiprocessors(device_index))
+    tile = tuning.choose(problem, units, slots, steps.architecture, device.multiprocessors(device_index))
     kernels: list[Any] = [AttentionKernel]
     if tile.splits > 1 and not tile.in_cluster:
         places.append(steps.scratch(units * tile.splits * problem.tasks * PARTIAL_BYTES // 4))

@@ -30,6 +30,11 @@ def effect(text: str, *operands: Any) -> None:
     llvm.inline_asm(None, [operand.ir_value() for operand in operands], text, constraints, has_side_effects=True)
 
 
+def with_policy(priority: str, instruction: str) -> str:
+    """Adds the last operand of an instruction that takes a hint for L2."""
+    return f"{{ .reg .b64 policy; createpolicy.fractional.L2::{priority}.b64 policy; {instruction}, policy; }}"
+
+
 def _instruction(result_type: Any, text: str, *operands: Any) -> Any:
     return several(result_type, 1, text, *operands)[0]
 
@@ -118,14 +123,14 @@ def copy_to_shared(target: Int32, source: Int64, size: int = 16) -> None:
 
 
 def copy_or_zero_shared(target: Int32, source: Int64, size: Int32) -> None:
-    """Start copying 16 aligned bytes. With a `size` of 0 it reads nothing, and writes zeros."""
-    effect("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, size)
+    """Start copying 16 aligned bytes. With a `size` of 0 it writes zeros instead. They are the first to leave L2."""
+    text = with_policy("evict_first", "cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, $2")
+    effect(text, target, source, size)
 
 
 def store_lingering(address: Int64, value: Float32) -> None:
     """For what the next kernel reads: it is the last to leave L2."""
-    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_last.b64 policy;"
-    effect(f"{{ {policy} st.global.L2::cache_hint.f32 [$0], $1, policy; }}", address, value)
+    effect(with_policy("evict_last", "st.global.L2::cache_hint.f32 [$0], $1"), address, value)
 
 
 def discard_line(address: Int64) -> None:

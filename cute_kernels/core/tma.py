@@ -48,8 +48,7 @@ def copy_box(target: Int32, tensor_map: Int64, corner: Sequence[Any], barrier: I
     coordinates = ", ".join(f"${3 + place}" for place in range(len(corner)))
     name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = f"[$0], [$1, {{{coordinates}}}], [$2]"
-    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-    text = f"{{ {policy} {name}.L2::cache_hint {operands}, policy; }}" if once else f"{name} {operands};"
+    text = ptx.with_policy("evict_first", f"{name}.L2::cache_hint {operands}") if once else f"{name} {operands};"
     ptx.effect(text, target, tensor_map, barrier, *map(Int32, corner))
 
 

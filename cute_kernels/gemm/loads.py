@@ -176,10 +176,10 @@ class TmaLoader(Loader):
         tma.wait(self._empty(turn), self._parity(turn) ^ 1)
         tma.arrive_expecting(self._full(turn), stage_bytes)
         for source in self.sources:
-            panel = source.operand.panel
+            panel, once = source.operand.panel, source.is_weight and not source.operand.shares_lines
             for offset, corner in source.operand.boxes(source.first_row, self._stage(turn)):
                 target = self._slot(turn) + (panel.start + panel.unswizzled(source.first_panel_row, offset))
-                tma.copy_box(target, source.map, corner, self._full(turn), once=source.is_weight)
+                tma.copy_box(target, source.map, corner, self._full(turn), once=once)
 
     def run(self, prologue: Callable[[], None], consume: Consume) -> None:
         thread = cute.arch.thread_idx()[0]

@@ -10,7 +10,7 @@ from cutlass.experimental.cuda import tensor_map
 
 from cute_kernels.core.control import pick
 from cute_kernels.core.operands import VECTOR_BYTES
-from cute_kernels.gemm.panel import Panel
+from cute_kernels.gemm.panel import LINE, Panel
 from cute_kernels.gemm.problem import Arguments
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.shared import SharedLayout
@@ -31,6 +31,11 @@ class Operand:
     @property
     def box_rows(self) -> int:
         return self.panel.rows // self.factors
+
+    @property
+    def shares_lines(self) -> bool:
+        """Whether several stages read from one line of the cache, as they do of scales."""
+        return self.panel.span < LINE
 
     @property
     def _box_bytes(self) -> int:
@@ -54,7 +59,7 @@ class Operand:
             [line // 16, self.row_bytes // 16, panel.span // 16],
             [line, lines, self.box_rows, self._box_bytes // panel.span],
             swizzle=swizzles[f"s{line}b"] if line > 16 else swizzles.none,
-            l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
+            l2_promotion=tensor_map.TensorMapL2Promotion["none" if self.shares_lines else "l2_128b"],
         )
 
     def boxes(self, first_row: Int64, stage: Int32) -> list[tuple[int, tuple[Any, ...]]]:

@@ -70,27 +70,27 @@ TILES: dict[tuple[type[WeightFormat], bool], dict[int, Sequence[ProductTile]]] =
     (Plain, True): {1: _PLAIN, 4: _PLAIN, 16: (_mma(2, 1, 4, 1, stages=2),)},
     (Plain, False): {1: (_mma(1, 1, 4, 1, stages=3),), 16: (_mma(1, 2, 2, 1, stages=3),)},
 }
-# From this K on, twice the warps gain more in the loop than they lose in adding up their sums.
-_LONG = 8192
-_FOR_LONG_ROWS = {_mma(2, 1, 4, 1, stages=4): _mma(2, 1, 8, 1, stages=3)}
 
 # A CTA that starts early goes wherever there is room, so a few multiprocessors would take several and finish late. A
 # launch that is `spread` takes one of these tiles, and leaves each multiprocessor room for just its share of the CTAs.
-_SPREAD_NVFP4 = (
+# Of those that give the busiest multiprocessor equally many rows, the first is taken.
+_WIDE = (
     _mma(2, 7, 2, 1, stages=3),
     _mma(3, 3, 4, 1, stages=2),
     _mma(1, 7, 1, 2, stages=3),
     _mma(2, 3, 4, 1, stages=4),
     _mma(2, 2, 4, 1, stages=4),
-    _mma(3, 1, 8, 1, stages=4),
-    _mma(2, 1, 8, 1, stages=6),
-    _mma(1, 1, 8, 1, stages=8),
 )
+_OF_48, _OF_32, _OF_16 = (_mma(weight_tiles, 1, 8, 1, stages=4) for weight_tiles in (3, 2, 1))
 _SPREAD_PLAIN = _mma(1, 2, 4, 1, stages=3), _mma(1, 1, 4, 1, stages=3)
 SPREAD_TILES: dict[type[WeightFormat], dict[int, Sequence[ProductTile]]] = {
-    Nvfp4: dict.fromkeys((1, 4, 8, 16), _SPREAD_NVFP4),
+    Nvfp4: {1: (*_WIDE, _OF_32, _OF_16, _OF_48)} | dict.fromkeys((4, 8, 16), (*_WIDE, _OF_48, _OF_32, _OF_16)),
     Plain: {1: _SPREAD_PLAIN, 4: _SPREAD_PLAIN, 16: (_mma(1, 2, 4, 1, stages=4), _mma(1, 1, 2, 1, stages=3))},
 }
+# From this K on, twice the warps gain more in the loop than they lose in adding up their sums.
+_LONG = 8192
+_FOR_LONG_ROWS = {_mma(2, 1, 4, 1, stages=4): _mma(2, 1, 8, 1, stages=3)}
+_FOR_ONE_LONG_ROW = {_OF_32: _mma(2, 1, 16, 1, stages=3)}
 # More CTAs to a multiprocessor even themselves out.
 _LARGEST_SHARE = 3
 _REGISTERS = 65536
@@ -98,6 +98,7 @@ _REGISTERS = 65536
 _RESTART_ROWS = 32
 # The memory delivers about this much between the start of a CTA and the end of the kernel before it.
 _PREFETCHED_BYTES = 5_000_000
+_OPENING = 2
 
 
 def most_rows(weights: WeightFormat, tma: bool) -> int:
@@ -153,7 +154,7 @@ def _pacing(problem: Problem, tile: ProductTile, outputs: Sequence[int]) -> Paci
     else:
         # A wide tile's own stages already keep the memory busy.
         prefetch = ceil_div(1024, tile.depth * tile.split_k) if tile.outputs < 128 else 0
-    return Pacing(min(prefetch, ceil_div(layout.k_stages, tile.split_k)), tile.stages)
+    return Pacing(min(prefetch, ceil_div(layout.k_stages, tile.split_k)), _OPENING if tile.resident else tile.stages)
 
 
 def choose(
@@ -169,6 +170,8 @@ def choose(
         return share * tile.outputs + (share - tile.resident) * _RESTART_ROWS
 
     shapes = SPREAD_TILES[kind].get(most, ()) if spreads and tma else ()
+    if most == 1 and problem.width >= _LONG:
+        shapes = [_FOR_ONE_LONG_ROW.get(each, each) for each in shapes]
     spread_tiles = [spread(problem, replace(each, rows=most, tma=True), outputs, multiprocessors) for each in shapes]
     tile = min(filter(None, spread_tiles), key=busiest_rows, default=None)
     if tile is None:

@@ -406,6 +406,13 @@ def test_the_same_bits_every_time(layer, device):
         assert_same_bits(step.run(), first)
 
 
+def test_the_size_of_the_cache_changes_no_bit(device):
+    step = Step(replace(LLAMA, slots=20000), [6500], device)
+    expected = step.run()
+    step.caches = [cache[:, :, :7000] for cache in step.caches]
+    assert_same_bits(step.run(), expected)
+
+
 def test_steps_in_a_row_read_what_earlier_steps_wrote(device):
     """From an empty ring until it has wrapped, against attention over all the tokens at once."""
     layer, count = replace(RING, window=7, slots=8), 30

@@ -68,6 +68,7 @@ def test_samples_follow_the_models_distribution(device):
 def test_steps_past_the_end_leave_the_random_state_as_stock_does(device):
     ours, stock = pair("llama", device)
     options = prompt(device) | {"do_sample": True, "max_new_tokens": 200, "eos_token_id": list(range(2, 12))}
+    options["min_new_tokens"] = 3
     following = []
     for model in (stock, ours):
         torch.manual_seed(3)
