@@ -19,7 +19,8 @@ from torch import Tensor
 
 import torch_blockops
 
-CASES = "stock", "nvfp4", "bf16", "top_p", "longer_prompt", "prefill", "batch"
+# bf16 comes before anything is quantized, so its first call also pays for importing the DSL.
+CASES = "stock", "bf16", "nvfp4", "top_p", "longer_prompt", "prefill", "batch"
 SIZES = {
     "vocab_size": 128256,
     "hidden_size": 4096,
