@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_blockops import gpu
 from torch_blockops.generation.entry import set_loop
 from torch_blockops.models import originals, patched
 from torch_blockops.models.families import FAMILIES
@@ -41,6 +42,9 @@ def patch(model: Model, *, generate: bool = True) -> Model:
         if _has_stock_causal_loss(module):
             module.loss_function = causal_lm_loss  # type: ignore[assignment]
         set_loop(module, generate)
+    # The DSL takes seconds to import, which a server's first request should not wait for.
+    for index in {each.get_device() for each in model.parameters() if each.is_cuda}:
+        gpu.runs_kernels(index)
     return model
 
 
