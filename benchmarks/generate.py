@@ -19,7 +19,7 @@ from torch import Tensor
 
 import torch_blockops
 
-# bf16 comes before anything is quantized, so its first call also pays for importing the DSL.
+# bf16 comes before anything is quantized, so its set-up includes importing the DSL.
 CASES = "stock", "bf16", "nvfp4", "top_p", "longer_prompt", "prefill", "batch"
 SIZES = {
     "vocab_size": 128256,
@@ -33,6 +33,7 @@ SIZES = {
 TOP_P = 0.9
 # How far below the likeliest a greedy token may be on average, in deviations of the logits. A random one is 4 below.
 _MOST_REGRET = 0.5
+_READS = 20
 
 Row = dict[str, Any]
 
@@ -143,13 +144,16 @@ class Bench:
         return {"tokens_per_second": speed, "step_ms": step * 1e3, "first_call_extra_seconds": first - whole}
 
     def against_read(self, form: str, prompt: int, batch: int = 1, rounds: int = 5) -> Row:
+        set_up = seconds(lambda: self.model(form))
         model, tokens = self.model(form), self.setting.tokens
         row, config = self.decode(model, self.inputs(prompt, batch), tokens, rounds), model.config
         cache = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * (prompt + tokens // 2)
         size = batch * cache + sum(each.nbytes for name, each in model.state_dict().items() if "embed" not in name)
         words = torch.ones(size // 4, device=self.setting.device)
-        read_ms = min(seconds(words.sum) for _ in range(5)) * 1e3
-        return row | {"gigabytes": size / 1e9, "read_ms": read_ms, "share_of_read": read_ms / row["step_ms"]}
+        # Many in a row, so that the wait for the first launch does not count against the read.
+        read_ms = min(seconds(lambda: [words.sum() for _ in range(_READS)]) for _ in range(3)) * 1e3 / _READS
+        read = {"gigabytes": size / 1e9, "read_ms": read_ms, "share_of_read": read_ms / row["step_ms"]}
+        return row | read | {"set_up_seconds": set_up}
 
     def rows(self, case: str) -> Iterator[tuple[str, Row]]:
         setting = self.setting
