@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from looping import fast, loop_everywhere, pair, peaked, prompt, steps_taken  # noqa: F401
+from looping import as_cache, fast, loop_everywhere, pair, peaked, prompt, steps_taken  # noqa: F401
 from tiny_models import transformers
 
 from torch_blockops import patch
@@ -100,6 +100,30 @@ def test_a_model(reason, caplog):
     for model in models:
         CHANGES[reason](model)
     assert_stock(*models, reason, caplog)
+
+
+MASK_CHANGES = {
+    "window": lambda model: setattr(model.config, "sliding_window", 4),
+    "kinds": lambda model: setattr(model.config, "layer_types", ["full_attention"] * 2),
+    "layer": lambda model: setattr(model.model.layers[1].self_attn, "sliding_window", 3),
+}
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3"])
+@pytest.mark.parametrize("change", MASK_CHANGES)
+def test_a_window_changed_after_loading(family, change, caplog):
+    tokens = []
+    for model in pair(family):
+        MASK_CHANGES[change](model)
+        tokens.append(model.generate(**prompt(), **as_cache(transformers.DynamicCache(), model), max_new_tokens=24))
+    assert torch.equal(*tokens) and "different windows" in caplog.text
+
+
+def test_attention_made_bidirectional_after_loading(caplog):
+    models = pair("gemma3")
+    for model in models:
+        model.config.use_bidirectional_attention = True
+    assert_stock(*models, "not causal", caplog)
 
 
 def test_a_hook_on_all_modules(caplog):

@@ -89,6 +89,8 @@ def _check_class(cls: Any, family_module: str) -> None:
 
 def wired_layers(decoder: Any) -> list[tuple[Module, Wiring]]:
     layers: list[tuple[Module, Wiring]] = []
+    kinds, window = (getattr(decoder.config, name, None) for name in ("layer_types", "sliding_window"))
+    sliding = {index for index, kind in enumerate(kinds or ()) if kind == "sliding_attention"}
     for layer in list(decoder.layers)[: decoder.config.num_hidden_layers]:
         family = family_of(layer)
         if family is None:
@@ -101,6 +103,10 @@ def wired_layers(decoder: Any) -> list[tuple[Module, Wiring]]:
             raise RefusedError("the layers are not numbered in order")
         if not attention.is_causal or getattr(attention, "attn_logit_softcapping", None) is not None:
             raise RefusedError("attention is not causal, or is soft-capped")
+        # The stock masks follow the config, while flash attention and the fused layer follow the layer's own copy.
+        masked = window if len(layers) in sliding else None
+        if vars(attention).get("sliding_window", masked) != masked:
+            raise RefusedError("a layer and the config have different windows")
         layers.append((layer, family.wiring))
     if not layers:
         raise RefusedError("the model has no layers")
@@ -115,7 +121,7 @@ def check_attention(decoder: Any) -> None:
     functions = [table[name] for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS) if name in table]
     if name not in _ATTENTIONS or not all(map(originals.is_library_code, functions)):
         raise RefusedError(f"the attention implementation {name!r} is not one of transformers' own")
-    if not getattr(decoder.config, "is_causal", True):
+    if not getattr(decoder.config, "is_causal", True) or getattr(decoder.config, "use_bidirectional_attention", False):
         raise RefusedError("attention is not causal")
     kinds = getattr(decoder.rotary_emb, "rope_type", None)
     for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
