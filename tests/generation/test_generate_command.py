@@ -67,6 +67,40 @@ def test_bad_input_gets_one_line(command, tmp_path):
     for arguments in (["--temperature", "nan"], ["--temperature", "hot"], ["--max-new-tokens", "0"]):
         with pytest.raises(SystemExit):
             command(*arguments)
+    for arguments in (["--temperature", "1e-50"], ["--seed", str(2**64)]):
+        with pytest.raises(SystemExit):
+            command(*arguments)
+    assert re.fullmatch(r"blockops: the prompt is not \S+ text\n", command("--prompt", "a\udcff", status=1).err)
+    save(tmp_path, peaked(vocab_size=90), template=None)
+    assert command(status=1).err == "blockops: the tokenizer gives token 90, but the model has only 90 tokens\n"
+    save(tmp_path, peaked(), template="{{ raise_exception('No system turn') }}")
+    assert command(status=1).err == "blockops: the chat template failed: No system turn\n"
+
+
+def test_the_answer_ends_with_a_table_of_positions(command, tmp_path):
+    config = transformers.GPT2Config(vocab_size=96, n_embd=8, n_layer=1, n_head=1, n_positions=8)
+    save(tmp_path, transformers.GPT2LMHeadModel(config), template=None)
+    err = command().err
+    assert "room for 4 new tokens" in err and "\n4 tokens: " in err
+    assert "leaves none of the model's 8 positions" in command("--prompt", "Why-not?", status=1).err
+    save(tmp_path, peaked(max_position_embeddings=8), template=None)
+    assert command().err.startswith("9 tokens: ")
+
+
+def test_one_answer_is_streamed_whatever_the_model_asks_for(command, tmp_path):
+    save(tmp_path, model := peaked())
+    expected = command().out
+    model.generation_config.update(num_beams=3, num_return_sequences=2)
+    save(tmp_path, model)
+    out, err = command()
+    assert out == expected and "num_beams is set to 1" in err and "num_return_sequences is set to 1" in err
+
+
+def test_tokens_that_come_together_are_all_counted():
+    streamer = generate._TimedStreamer(letter_tokenizer())
+    for count, summary in ((5, None), (3, "3 tokens, after"), (2, "5 tokens: ")):
+        streamer.put(torch.full((1, count), 7))
+        assert summary is None or streamer.summary().startswith(summary)
 
 
 def test_the_warm_up_is_short():
