@@ -449,6 +449,14 @@ def test_one_graph_serves_changing_lengths(layer):
         assert_same_bits(captured.verify(replay), step.run())
 
 
+def test_two_views_of_one_cache_are_refused(device):
+    step = Step(LLAMA, [3, 17], device)
+    keys, before = step.caches[0], step.caches[0].clone()
+    with pytest.raises(ValueError, match="value_cache is in the memory of key_cache"):
+        decode_attention(step.q, step.k, step.v, keys[:], keys[:], **step.options)
+    assert_same_bits(keys, before)
+
+
 @pytest.mark.gpu
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("far", ["sequence", "head", "slot"])

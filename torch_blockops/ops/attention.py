@@ -135,7 +135,14 @@ class _DecodeAttention(Call):
             heads = rms_norm(heads, norm_weight, self.eps, self.weight_offset, self.dtype)
         return heads if self.cos is None or self.sin is None else rotate(heads, self.cos, self.sin, self.interleaved)
 
+    def _refuse_overlap(self) -> None:
+        """Only real tensors have an address to compare."""
+        keys, values = self.caches
+        if keys.numel() and keys.data_ptr() == values.data_ptr():
+            raise checks.bad_value(self.op, "value_cache", "in the memory of key_cache", "apart from it")
+
     def reference(self) -> Tensor:
+        self._refuse_overlap()
         batch, _, tokens, _ = self.new[0].shape
         lengths, slots = self.lengths.long().expand(batch), self.caches[0].shape[2]
         lost = reference.overflows(lengths, tokens, slots, self._is_ring)
@@ -157,6 +164,7 @@ class _DecodeAttention(Call):
         return self.reference(), None
 
     def launch(self, outputs: Tensor) -> Any:
+        self._refuse_overlap()
         attention = gpu.kernels.attention
         tensors = attention.Tensors(
             *self.new,
