@@ -176,6 +176,8 @@ _STRATEGIES = "OpSchema", "OpStrategy", "RuntimeSchemaInfo", "TupleStrategy"
 _ON_DEMAND = {
     **{name: f"torch._inductor.pattern_matcher:{name}" for name in (*_PATTERNS, "get_mutation_region_id")},
     **{name: f"torch._inductor.lowering:{name}" for name in ("constrain_to_fake_tensors", "make_fallback")},
+    **{name: f"torch._inductor.lowering:{name}" for name in ("lowerings", "register_lowering")},
+    "inductor_state": "torch._inductor.virtualized:V",
     **{name: f"torch._ops:{name}" for name in ("HigherOrderOperator", "OpOverload", "OpOverloadPacket")},
     **{name: f"torch.distributed.tensor._op_schema:{name}" for name in _STRATEGIES},
     **{name: f"torch.utils._pytree:{name}" for name in ("tree_leaves", "tree_map_only")},
