@@ -25,7 +25,7 @@ def warm():
 # The other ops may copy a misaligned tensor, and a call that makes a copy is not recorded.
 REPLAYED = [SAMPLES[name][0] for name in REPLAYED_OPS if name != "fused_linear"]
 # With more rows than its prologue holds, the norm is an op of its own.
-REPLAYED += [sample for sample in SAMPLES["fused_linear"] if sample.id in ("inverse", "two-rows")]
+REPLAYED += [sample for sample in SAMPLES["fused_linear"] if sample.id in ("inverse", "one-row")]
 REPLAYED += [sample for sample in SMALL_SAMPLES if sample.op in KERNEL_OPS and sample.id == "fp16-misaligned"]
 
 

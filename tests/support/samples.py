@@ -357,7 +357,7 @@ _OPTIONS = {
     "fused_linear": {
         **_FEWEST,
         "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], plain=True, activation="geglu", weight_offset=1.0),
-        "two-rows": dict(shape=(2, WIDTH)),
+        "one-row": dict(shape=(1, WIDTH)),
         "three-plain": dict(shape=(5, 256), plain=True, outputs=(64, 16, 19), activation=None, bias=None, eps=0.1),
         "fp32-bare": dict(
             dtype=FP32, plain=True, outputs=(48,), activation=None, bias=None, norm=False, residual=False
