@@ -46,6 +46,7 @@ CASES = [
     ("fp8_linear", COLUMN, []),
     ("nvfp4_linear", dict(bias=FP32), [{0}, {1}, {2}, {4}, {1, 2}, {1, 4}, {2, 4}, {1, 2, 4}]),
     ("nvfp4_linear", dict(inverse_global_scale=True), [{0}]),
+    ("mxfp4_linear", dict(bias=FP32), [{0}, {1, 2}, {3}]),
     ("fused_linear", dict(dtype=FP32), [{0}, {6}, {0, 6}, {1, 2}, {4}, {1, 2, 4, 6}]),
     ("fused_linear", dict(dtype=FP32, plain=True, outputs=(16, 8, 8), activation=None), [{0}, {0, 6}]),
     ("decode_attention", {}, [{3, 4}, {0, 1, 2, 3, 4}, {0, 1, 2, 3, 4, 11}, {*range(9)}]),

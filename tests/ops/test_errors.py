@@ -30,7 +30,7 @@ from verify import assert_same_bits, op, snapshot
 ALL_NORMS = [*NORMS, *(name for name in FUSED if "norm" in name)]
 ADD_NORMS = [name for name in ALL_NORMS if "add" in name]
 SWIGLUS = [name for name in OPS if name.startswith(("swiglu", "geglu"))]
-DECODER, QK, PRODUCT = ["dequantize_nvfp4"], ["qk_norm_rope"], ["nvfp4_linear"]
+DECODER, QK, PRODUCT = ["dequantize_nvfp4"], ["qk_norm_rope"], ["nvfp4_linear", "mxfp4_linear"]
 ROW_BACKWARDS = ["_rms_norm_backward", "_swiglu_backward", "_geglu_backward", "_lp_normalize_backward"]
 MX_DECODERS = ["dequantize_mxfp4", "dequantize_mxfp8"]
 FP8_PLAIN = ["quantize_fp8", *TRANSPOSING]
@@ -204,8 +204,8 @@ CASES = [
     *case(PRODUCT, "data-rank", ValueError, {"data": zeros(1, 48, WIDTH // 2)}),
     *case(PRODUCT, "scales-dtype", TypeError, {"scales": cast(FP16)}),
     *case(PRODUCT, "scales-swizzled", ValueError, {"scales": zeros(128, 8)}),
-    *case(PRODUCT, "global-scale-dtype", TypeError, {"global_scale": cast(FP16)}),
-    *case(PRODUCT, "global-scale-per-row", ValueError, {"global_scale": zeros(48)}),
+    *case(PRODUCT[:1], "global-scale-dtype", TypeError, {"global_scale": cast(FP16)}),
+    *case(PRODUCT[:1], "global-scale-per-row", ValueError, {"global_scale": zeros(48)}),
     *case(PRODUCT, "bias-dtype", TypeError, {"bias": cast(torch.int32)}, bias=FP32),
     *case(PRODUCT, "bias-shape", ValueError, {"bias": zeros(1, 48)}, bias=FP32),
     *case(FUSED_PRODUCT, "x-dtype", TypeError, {"x": cast(int)}),

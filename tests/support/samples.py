@@ -36,6 +36,7 @@ NORMALIZERS = ["lp_normalize", "l2_normalize_faithful"]
 POOLS = ["global_avg_pool", "global_max_pool", "global_lp_pool"]
 HEAD_OPS = [*ROPES, "qk_norm_rope", "_apply_rope_backward", "_apply_rope_table_backward", "_qk_norm_rope_backward"]
 LOSS_OPS = ["_softmax_statistics", "_cross_entropy_backward"]
+PACKED_PRODUCTS = ["nvfp4_linear", "mxfp4_linear"]
 PRODUCERS = ["rms_norm", "fused_add_rms_norm", "swiglu"]
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8"]
 FUSED = [f"{producer}_{format}" for format in FORMATS for producer in PRODUCERS]
@@ -88,8 +89,8 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
         args, kwargs = build(name, device, shape or (2, 3, WIDTH), dtype, **options)
     elif name == "dequantize_nvfp4":
         args, kwargs = _nvfp4_decoder(device, shape or (2, 3, WIDTH), dtype, **options)
-    elif name == "nvfp4_linear":
-        args, kwargs = _nvfp4_linear(device, (2, 3, WIDTH) if shape is None else shape, dtype, **options)
+    elif name in PACKED_PRODUCTS:
+        args, kwargs = _packed_linear(name, device, (2, 3, WIDTH) if shape is None else shape, dtype, **options)
     elif name == "fused_linear":
         args, kwargs = _fused_linear(device, shape or (2, 3, WIDTH), dtype, **options)
     elif name == "decode_attention":
@@ -162,8 +163,11 @@ def _nvfp4_decoder(device, shape, dtype, **kwargs):
     return args, kwargs if dtype == BF16 else {**kwargs, "dtype": dtype}
 
 
-def _nvfp4_linear(device, shape, dtype, outputs=48, bias=None, **kwargs):
+def _packed_linear(name, device, shape, dtype, outputs=48, bias=None, scale_bytes=False, **kwargs):
     weight, _ = _nvfp4_decoder(device, (outputs, shape[-1]), BF16, **kwargs)
+    if name == "mxfp4_linear":
+        scales = torch.randint(116, 128, (outputs, shape[-1] // 32), dtype=torch.uint8).to(device)
+        weight = weight[0], scales if scale_bytes else scales.view(torch.float8_e8m0fnu)
     return (randn(shape, dtype, device), *weight, *([randn(outputs, bias, device)] if bias else [])), kwargs
 
 
@@ -354,6 +358,12 @@ _OPTIONS = {
         "empty": _ROWS["empty"],
         **_INVERSE,
     },
+    "mxfp4_linear": {
+        **_FEWEST,
+        "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], bias=FP16),
+        "ragged-bytes": dict(shape=(40, 96), outputs=131, bias=FP32, scale_bytes=True),
+        "empty": _ROWS["empty"],
+    },
     "fused_linear": {
         **_FEWEST,
         "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], plain=True, activation="geglu", weight_offset=1.0),
@@ -405,13 +415,13 @@ BACKWARD_SAMPLES = [sample for op in BACKWARD_OPS for sample in SAMPLES[op]]
 OPS = [op for op in SAMPLES if op not in BACKWARD_OPS]
 CORE_OPS = [op for op in OPS if op not in _SPARED]
 # The products may call cuBLAS, and copy the operands that do not suit it or their kernel.
-PRODUCTS = ["fp8_linear", "nvfp4_linear", "fused_linear"]
+PRODUCTS = ["fp8_linear", *PACKED_PRODUCTS, "fused_linear"]
 # These share a row's work among blocks, for which they may take scratch memory and further launches.
 SPLITTING_OPS = ["decode_attention", "sample_tokens"]
 # One launch, which allocates nothing but the outputs.
 KERNEL_OPS = [op for op in OPS if op not in PRODUCTS + SPLITTING_OPS]
 # Their usual calls run kernels of ours alone.
-REPLAYED_OPS = [op for op in OPS if op != "fp8_linear"]
+REPLAYED_OPS = [op for op in OPS if op not in ("fp8_linear", "mxfp4_linear")]
 ALL_SAMPLES = [sample for op in OPS for sample in SAMPLES[op]]
 SMALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
 

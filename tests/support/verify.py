@@ -122,8 +122,8 @@ def check(name, results, args, kwargs):
         assert_accurate(results[0], getattr(oracles, name)(*args, **kwargs), slack=_sum_error(args[0]) * terms)
     elif name == "fp8_linear":
         _check_linear(*results, args, **kwargs)
-    elif name == "nvfp4_linear":
-        _check_nvfp4_linear(*results, args, **kwargs)
+    elif name in ("nvfp4_linear", "mxfp4_linear"):
+        _check_packed_linear(name, *results, args, **kwargs)
     elif name == "fused_linear":
         exact, error = decoding_oracles.fused_linear(*args, **kwargs)
         assert results[0].dtype == args[0].dtype
@@ -300,13 +300,13 @@ def _check_attention(y, keys, values, args, kwargs):
     assert_same_bits(values, expected_values)
 
 
-def _check_nvfp4_linear(result, args, **options):
-    (exact, magnitudes), x = format_oracles.nvfp4_linear(*args, **options), args[0]
+def _check_packed_linear(name, result, args, **options):
+    (exact, magnitudes), x = getattr(format_oracles, name)(*args, **options), args[0]
     assert result.dtype == x.dtype
     error = _sum_error(x)
     if result.is_cuda and x.itemsize == 2:
         tuned = torch.cuda.get_device_capability()[0] == 9 and x.shape[-1] % 256 == 0
-        if x.shape[:-1].numel() > (384 if tuned else 96):
+        if name == "mxfp4_linear" or x.shape[:-1].numel() > (384 if tuned else 96):
             # cuBLAS gets the weight and the bias rounded to x's dtype.
             error += torch.finfo(x.dtype).eps / 2
     assert_accurate(result, exact, slack=error * magnitudes)

@@ -25,7 +25,7 @@ from torch_blockops.checkpoints.shards import Shards, ShardWriter
 from torch_blockops.checkpoints.skeleton import build_skeleton
 from torch_blockops.checkpoints.source import Source
 from torch_blockops.quantization import report
-from torch_blockops.quantization.formats import NVFP4, format_named
+from torch_blockops.quantization.formats import FP8, format_named
 from torch_blockops.quantization.layer_choice import Choice, choose_layers
 from torch_blockops.quantization.layer_quantizer import LayerQuantizer, check_weight
 from torch_blockops.reference.fp8 import BLOCK
@@ -71,7 +71,7 @@ def convert(
     config["quantization_config"] = quantization_config(skeleton, kind, stored, shards.shapes)
     quantizer = LayerQuantizer(kind, scale_rule, choice.joined, lambda name: shards.read(f"{stored[name]}.weight"))
     layer_names = {f"{each}.weight": name for name, each in stored.items()}
-    splits_experts = kind is NVFP4 and bool(split_experts.modules_in(skeleton))
+    splits_experts = kind is not FP8 and bool(split_experts.modules_in(skeleton))
     not_copied = left_behind(folder, [*companions, *shards.keys, *folder.glob("*.index.json")])
     with _appearing_whole(out) as partial:
         for path in companions:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_blockops.checkpoints.files import read_json
 from torch_blockops.checkpoints.source import Source
-from torch_blockops.quantization.formats import FP8, NVFP4, Format
+from torch_blockops.quantization.formats import FP8, MXFP4, NVFP4, Format
 from torch_blockops.reference.fp8 import BLOCK
 
 
@@ -20,9 +20,10 @@ class FileLayout:
 
 
 _FP8 = FileLayout(FP8, {name: name for name in ("weight", "weight_scale_inv")})
-_COMPRESSED_TENSORS = FileLayout(
-    NVFP4, {name: name for name in ("weight_packed", "weight_scale", "weight_global_scale")}
-)
+_COMPRESSED_TENSORS = {
+    each.settings()["format"]: FileLayout(each, {name: name for name in each.layer._weight_buffers})
+    for each in (NVFP4, MXFP4)
+}
 _MODELOPT = FileLayout(
     NVFP4,
     {"weight_packed": "weight", "weight_scale": "weight_scale", "weight_global_scale": "weight_scale_2"},
@@ -66,10 +67,10 @@ def find_layout(source: Source) -> FileLayout | None:
     if method == "modelopt":
         require("quant_algo", settings.get("quant_algo"), "NVFP4", "W4A16_NVFP4")
         return _MODELOPT
-    require("format", settings.get("format"), "nvfp4-pack-quantized")
+    require("format", settings.get("format"), *_COMPRESSED_TENSORS)
     if settings.get("transform_config"):
         raise ValueError(f"{path} has a transform_config, but rotated weights cannot be read")
-    return _COMPRESSED_TENSORS
+    return _COMPRESSED_TENSORS[settings["format"]]
 
 
 def _section(path: Path, settings: dict[str, Any], name: str) -> dict[str, Any]:

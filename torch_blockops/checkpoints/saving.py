@@ -23,7 +23,7 @@ from torch_blockops.checkpoints.misreadings import misreadings
 from torch_blockops.checkpoints.shards import INDEX, SINGLE
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization._compat import is_adapter_wrapper
-from torch_blockops.quantization.formats import FORMATS, NVFP4, Format, formats_in
+from torch_blockops.quantization.formats import FORMATS, FP8, Format, formats_in
 from torch_blockops.quantization.report import listed
 
 _stock_save = PreTrainedModel.save_pretrained
@@ -43,7 +43,7 @@ def _save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
     settings = config_of_layers(self, format, getattr(self.config, "quantization_config", None))
     for warning in misreadings(self, format, layers, settings):
         warnings.warn(f"blockops: {warning}", stacklevel=2)
-    if format is NVFP4 and split_experts.modules_in(self):
+    if format is not FP8 and split_experts.modules_in(self):
         items = (self.state_dict() if state is None else state).items()
         call.arguments["state_dict"] = {key: each for item in items for key, each in split_experts.split(*item).items()}
     with _described_as(self.config, settings):

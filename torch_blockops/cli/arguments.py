@@ -5,7 +5,7 @@ import torch
 
 from torch_blockops import __version__
 from torch_blockops.cli import generate
-from torch_blockops.quantization.formats import FORMATS, NVFP4
+from torch_blockops.quantization.formats import FORMATS, MXFP4, NVFP4
 
 _MODEL = "a folder, or the name of a model on the Hugging Face Hub"
 
@@ -28,7 +28,11 @@ def parser() -> argparse.ArgumentParser:
         default=[],
         help="layers to leave, each by whole parts of its dotted name, such as down_proj or layers.0",
     )
-    quantize.add_argument("--scale-rule", choices=NVFP4.scale_rules, help="for nvfp4 (default: mse)")
+    quantize.add_argument(
+        "--scale-rule",
+        choices=NVFP4.scale_rules + MXFP4.scale_rules,
+        help="for nvfp4 (default: mse) or mxfp4 (default: even)",
+    )
 
     summary = "print two models' perplexities, their mean KL divergence and their top-1 agreement"
     compare = commands.add_parser("compare", help=summary, description=summary)

@@ -129,3 +129,12 @@ def swiglu_mxfp8(
 ) -> tuple[Tensor, Tensor]:
     """Return the `(data, scales)` of `swiglu` followed by `quantize_mxfp8`, from one kernel."""
     return call("swiglu_mxfp8", gate, up, scale_layout=scale_layout, scale_rule=scale_rule)
+
+
+def mxfp4_linear(x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `x @ weight.T + bias` in x's dtype, for an `[N, K]` weight as `quantize_mxfp4` returns it.
+
+    `scales` may also be uint8, as checkpoints hold them. `x` and `bias` have gradients. On a GPU, a row's last bits may
+    depend on how many rows come with it.
+    """
+    return call("mxfp4_linear", x, data, scales, bias)

@@ -68,10 +68,3 @@ class NVFP4Linear(QuantizedLinear):
         state["_buffers"].pop("_global_scale", None)
         state["_non_persistent_buffers_set"].discard("_global_scale")
         super().__setstate__(state)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if f"{prefix}weight" in state_dict:
-            # Under `strict=False` the layer would silently keep what it had.
-            args[-1].append(f"{prefix}weight was given, but this layer takes weight_packed: load, then quantize")
-            return
-        super()._load_from_state_dict(state_dict, prefix, *args)

@@ -10,6 +10,7 @@ from torch_blockops.ops import (  # noqa: F401
     fused_linear,
     lp,
     mx,
+    mxfp4_linear,
     norm,
     nvfp4,
     nvfp4_linear,

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch_blockops import gpu
 from torch_blockops.ops import casts, checks
 from torch_blockops.ops.formats import NVFP4
-from torch_blockops.ops.nvfp4_linear import check_bias, check_nvfp4_weight
+from torch_blockops.ops.nvfp4_linear import check_nvfp4_weight
+from torch_blockops.ops.packed_linear import check_bias
 from torch_blockops.ops.parallelism import SUM, Arguments, Rows, Split
 from torch_blockops.ops.registry import Call, Derivative, define
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from torch_blockops.quantization.formats import FORMATS
+from torch_blockops.quantization.formats import FP8, NVFP4
 
 
 def decode_for_plain_layers(model: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook before `load_state_dict`, which would refuse those layers' tensors or take FP8 codes for weights."""
     for name, linear in model.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
-        for format in FORMATS.values() if type(linear) is torch.nn.Linear else ():
+        for format in (FP8, NVFP4) if type(linear) is torch.nn.Linear else ():
             if all(f"{name}.{each}" in state for each in format.layer._weight_buffers):
                 layer = format.layer(linear.in_features, linear.out_features, False, "meta", None)
                 layer.load_state_dict(

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from torch_blockops.nn.fp8_linear import FP8Linear
+from torch_blockops.nn.mxfp4_linear import MXFP4Linear
 from torch_blockops.nn.nvfp4_linear import NVFP4Linear
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import checks
-from torch_blockops.reference import fp8, nvfp4
+from torch_blockops.reference import fp8, mx, nvfp4
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,9 @@ class Format:
     layer: type[QuantizedLinear]
     # What a layer's `in_features` must be a multiple of.
     width_multiple: int
-    # The first is the default.
+    # The first is the default. If there are several, the layer's `from_linear` takes one.
     scale_rules: tuple[str, ...]
-    # If so, the layer's `from_linear` takes a `global_scale` and a `scale_rule`.
+    # If so, the layer's `from_linear` takes a `global_scale`.
     has_global_scale: bool
     # Its `quantization_config`, but for the list of layers that are not quantized.
     settings: Callable[[], dict[str, Any]]
@@ -31,16 +33,18 @@ def _fp8_settings() -> dict[str, Any]:
     return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [fp8.BLOCK, fp8.BLOCK]}
 
 
-def _nvfp4_settings() -> dict[str, Any]:
+def _packed_settings(name: str, strategy: str, block: int) -> dict[str, Any]:
     weights = {
         "num_bits": 4,
         "type": "float",
-        "strategy": "tensor_group",
-        "group_size": nvfp4.BLOCK,
+        "strategy": strategy,
+        "group_size": block,
         "symmetric": True,
         "dynamic": False,
     }
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": None, "format": "nvfp4-pack-quantized"}
+    if name == "mxfp4":
+        weights["scale_dtype"] = "torch.uint8"
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": None, "format": f"{name}-pack-quantized"}
     return {
         "quant_method": "compressed-tensors",
         "format": group["format"],
@@ -50,8 +54,23 @@ def _nvfp4_settings() -> dict[str, Any]:
 
 
 FP8 = Format("fp8", FP8Linear, 1, ("max",), False, _fp8_settings)
-NVFP4 = Format("nvfp4", NVFP4Linear, nvfp4.BLOCK, ("mse", "max"), True, _nvfp4_settings)
-FORMATS = {format.name: format for format in (FP8, NVFP4)}
+NVFP4 = Format(
+    "nvfp4",
+    NVFP4Linear,
+    nvfp4.BLOCK,
+    ("mse", "max"),
+    True,
+    partial(_packed_settings, "nvfp4", "tensor_group", nvfp4.BLOCK),
+)
+MXFP4 = Format(
+    "mxfp4",
+    MXFP4Linear,
+    mx.BLOCK,
+    ("even", "floor", "rceil"),
+    False,
+    partial(_packed_settings, "mxfp4", "group", mx.BLOCK),
+)
+FORMATS = {format.name: format for format in (FP8, NVFP4, MXFP4)}
 
 
 def format_named(name: str, scale_rule: str | None) -> Format:

@@ -1,6 +1,7 @@
 """Makes the quantized form of each chosen layer."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,10 +25,10 @@ class LayerQuantizer:
     def quantized(self, name: str, linear: torch.nn.Linear) -> QuantizedLinear:
         """`linear` is the layer called `name`, or some of its rows."""
         from_linear: Callable[..., QuantizedLinear] = self._format.layer.from_linear
-        if not self._format.has_global_scale:
-            return from_linear(linear)
-        global_scale = self._global_scale(name).to(linear.weight.device)
-        return from_linear(linear, scale_rule=self._scale_rule, global_scale=global_scale)
+        options: dict[str, Any] = {"scale_rule": self._scale_rule} if len(self._format.scale_rules) > 1 else {}
+        if self._format.has_global_scale:
+            options["global_scale"] = self._global_scale(name).to(linear.weight.device)
+        return from_linear(linear, **options)
 
     def _global_scale(self, name: str) -> Tensor:
         if name not in self._global_scales:

@@ -28,3 +28,10 @@ def pack(codes: Tensor) -> Tensor:
 
 def unpack(data: Tensor) -> Tensor:
     return torch.stack((data & 15, data >> 4), -1).flatten(-2)
+
+
+def scaled_weight(data: Tensor, scales: Tensor, block: int) -> Tensor:
+    """Each packed code times its block's scale, in fp64, so that neither TF32 nor autocast can coarsen a product."""
+    byte_values = decode(unpack(torch.arange(256, device=data.device).to(torch.uint8).unsqueeze(-1))).double()
+    weight = torch.nn.functional.embedding(data.int(), byte_values).view(*scales.shape, block)
+    return weight.mul_(scales.double().unsqueeze(-1)).flatten(-2)

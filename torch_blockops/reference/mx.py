@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops.reference import blocks, e2m1, scale_layouts
+from torch_blockops.reference.precision import rounded, widened
 
 BLOCK = 32
 # The largest exponent, the mantissa's bits and the largest value of an element.
@@ -34,3 +35,8 @@ def dequantize(data: Tensor, scales: Tensor, scale_layout: str, dtype: torch.dty
     values = blocks.split(e2m1.decode(e2m1.unpack(data)) if data.dtype is torch.uint8 else data, BLOCK)
     factors = scale_layouts.from_layout(scales.float(), values.shape[:-1], scale_layout)
     return (values * factors.unsqueeze(-1)).flatten(-2).to(dtype).contiguous()
+
+
+def linear(x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    y = widened(x) @ e2m1.scaled_weight(data, scales.float(), BLOCK).t()
+    return rounded(y if bias is None else y + bias, x.dtype)

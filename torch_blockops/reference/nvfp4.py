@@ -62,8 +62,5 @@ def dequantize(data: Tensor, scales: Tensor, global_scale: Tensor, scale_layout:
 
 
 def linear(x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None) -> Tensor:
-    """Sums in fp64, so that neither TF32 nor autocast can coarsen it."""
-    byte_values = e2m1.decode(e2m1.unpack(torch.arange(256, device=x.device).to(torch.uint8).unsqueeze(-1))).double()
-    weight = torch.nn.functional.embedding(data.int(), byte_values).view(*scales.shape, BLOCK)
-    y = widened(x) @ weight.mul_(scales.double().unsqueeze(-1)).flatten(-2).t() * global_scale.reshape(())
+    y = widened(x) @ e2m1.scaled_weight(data, scales, BLOCK).t() * global_scale.reshape(())
     return rounded(y if bias is None else y + bias, x.dtype)
