@@ -17,6 +17,7 @@ from looping import (
     loop_everywhere,  # noqa: F401
     on_our_loop,
     pair,
+    peaked,
     prompt,
     steps_taken,
 )
@@ -25,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_blockops import patch, quantize
 from torch_blockops.generation import fingerprint, model_checks, step, workspace
-from torch_blockops.nn import NVFP4Linear
+from torch_blockops.nn import FP8Linear, MXFP4Linear, NVFP4Linear
 
 
 def options(device, **more):
@@ -158,6 +159,19 @@ def test_other_layers_give_the_stock_tokens(change, device):
     for model in models:
         change(model)
     assert not torch.equal(assert_same_tokens(*models, **options(device)), before)
+
+
+@pytest.mark.parametrize("head", [FP8Linear, MXFP4Linear, NVFP4Linear])
+def test_three_formats_and_a_quantized_head(head, device):
+    stock = peaked("qwen3", device)
+    formats = itertools.cycle([MXFP4Linear] * 3 + [NVFP4Linear, FP8Linear])
+    for name, module in list(stock.model.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            stock.model.set_submodule(name, next(formats).from_linear(module))
+    stock.lm_head = head.from_linear(stock.lm_head)
+    with counted_ops() as counts:
+        assert_same_tokens(patch(copy.deepcopy(stock)), stock, **options(device))
+    assert all(counts[name] for name in ("mxfp4_linear", "fp8_linear", "fused_linear", "decode_attention"))
 
 
 @pytest.mark.parametrize("format", [None, "nvfp4", "fp8"])
