@@ -67,23 +67,15 @@ def test_the_base_is_saved_only_without_its_adapters(tmp_path):
     assert torch.equal(ops.load(tmp_path / "out")(IDS).logits, ops.quantize(tiny("llama"), "nvfp4")(IDS).logits)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_peft_takes_our_layers_only_when_told_how(format, monkeypatch):
-    """This holds the design in docs/nn.md to its word: they need not be `torch.nn.Linear` for LoRA to train."""
-    layer_class = FORMATS[format].layer
-    with pytest.raises(ValueError, match="not supported"):
-        peft.get_peft_model(ops.quantize(tiny("llama"), format), lora())
+def test_a_wrapper_that_the_user_registers_is_still_used(monkeypatch):
+    class Own(peft.tuners.lora.Linear):
+        pass
+
     # By these PEFT finds an adapter's device and dtype.
-    monkeypatch.setattr(layer_class, "qweight", property(lambda self: next(self.buffers())), raising=False)
-    monkeypatch.setattr(layer_class, "compute_dtype", torch.float32, raising=False)
-    (settings := lora())._register_custom_module({layer_class: peft.tuners.lora.Linear})
-    model = peft.get_peft_model(ops.quantize(tiny("llama"), format), settings)
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    assert len(learning) == 4 * LAYERS and {each.dtype for each in learning} == {torch.float32}
-    optimizer, losses = torch.optim.Adam(learning, 1e-2), []
-    for _ in range(5):
-        optimizer.zero_grad()
-        losses.append(model(IDS, labels=IDS).loss)
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[-1] < 0.8 * losses[0]
+    monkeypatch.setattr(NVFP4Linear, "qweight", property(lambda self: next(self.buffers())), raising=False)
+    monkeypatch.setattr(NVFP4Linear, "compute_dtype", torch.float32, raising=False)
+    (settings := lora())._register_custom_module({NVFP4Linear: Own})
+    model = peft.get_peft_model(ops.quantize(tiny("llama"), "nvfp4"), settings)
+    assert len(names_of(model, Own)) == 2 * LAYERS
+    model(IDS, labels=IDS).loss.backward()
+    assert all(each.grad.any() for each in model.parameters() if each.requires_grad)

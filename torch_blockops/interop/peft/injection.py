@@ -1,0 +1,110 @@
+"""Adds adapters to a model with quantized layers.
+
+While PEFT chooses and wraps layers, a `torch.nn.Linear` without memory stands in for each quantized one. So it chooses
+just as on the 16-bit model, and makes its ordinary wrappers. The quantized layers then take their places in those.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from torch_blockops._compat import members
+from torch_blockops.interop.peft import _compat
+from torch_blockops.interop.peft.layers import activation_dtype, device_of, plain_linear
+from torch_blockops.nn.quantized_linear import QuantizedLinear
+from torch_blockops.quantization._compat import is_adapter_wrapper
+from torch_blockops.quantization.report import listed
+
+# The others read or change the layer's weight.
+_PLAIN_INITIALIZATIONS = True, False, "gaussian", "orthogonal", "eva", "nora"
+# The attribute of a stand-in that holds its layer, in a tuple so that it does not become a child.
+_STANDS_FOR = "_blockops_stands_for"
+
+
+def inject(stock: Callable[..., Any], tuner: Any, model: Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name: module for name, module in modules.items() if name and isinstance(module, QuantizedLinear)}
+    if not layers:
+        return stock(tuner, model, adapter_name, *args, **kwargs)
+    config, dtype = tuner.peft_config[adapter_name], activation_dtype(model)
+    custom = _compat.custom_classes(config)
+    layers = {name: layer for name, layer in layers.items() if not isinstance(layer, custom)}
+    stand_ins = {layer: _stand_in(layer, dtype) for layer in layers.values()}
+    with _undone_on_error(model):
+        for name, layer in layers.items():
+            model.set_submodule(name, stand_ins[layer])
+        if method := _unsupported_method(config):
+            names = [name.replace(".base_layer", "") for name in layers]
+            if targets := _compat.targets_among(names, tuner, config, model):
+                raise _refusal(method, targets)
+        result = stock(tuner, model, adapter_name, *args, **kwargs)
+        _check_wrappers(model, set(modules.values()))
+        for name, module in list(model.named_modules(remove_duplicate=False)):
+            if _STANDS_FOR in vars(module):
+                model.set_submodule(name, vars(module)[_STANDS_FOR][0])
+    return result
+
+
+def place_adapter(stock: Callable[..., None], wrapper: Any, adapter_name: str, device: Any = None) -> None:
+    """PEFT would take the adapter's device and dtype from a `weight`, which is missing or holds FP8 codes."""
+    layer = wrapper.get_base_layer()
+    if not isinstance(layer, QuantizedLinear):
+        return stock(wrapper, adapter_name, device)
+    for factors in (wrapper.lora_A, wrapper.lora_B):
+        if adapter_name in factors and not factors[adapter_name].weight.is_meta:
+            factors[adapter_name].to(device_of(layer) if device is None else device)
+
+
+def _stand_in(layer: QuantizedLinear, dtype: torch.dtype) -> torch.nn.Linear:
+    zero = torch.zeros((), dtype=dtype, device=device_of(layer))
+    linear = plain_linear(layer, zero.expand(layer.out_features, layer.in_features))
+    vars(linear)[_STANDS_FOR] = (layer,)
+    return linear
+
+
+@contextmanager
+def _undone_on_error(model: Module) -> Iterator[None]:
+    children = [(table, dict(table)) for module in model.modules() for table in members(module)[2:]]
+    learning = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        yield
+    except BaseException:
+        for table, before in children:
+            table.clear()
+            table.update(before)
+        for parameter, learns in learning:
+            parameter.requires_grad_(learns)
+        raise
+
+
+def _unsupported_method(config: Any) -> str | None:
+    if config.peft_type != "LORA":
+        return type(config).__name__
+    if variants := _compat.lora_variants(config):
+        return f"LoRA with {variants[0]}"
+    if config.init_lora_weights not in _PLAIN_INITIALIZATIONS:
+        return f"LoRA with init_lora_weights={config.init_lora_weights!r}"
+    return None
+
+
+def _check_wrappers(model: Module, earlier: set[Module]) -> None:
+    """PEFT has further ways to reach a layer than its targets, such as `modules_to_save`."""
+    for name, wrapper in model.named_modules():
+        if not is_adapter_wrapper(wrapper) or not any(_STANDS_FOR in vars(each) for each in wrapper.modules()):
+            continue
+        if type(wrapper) is _compat.LoraLinear:
+            if wrapper.lora_variant:
+                raise _refusal("a variant of LoRA", [name])
+        elif wrapper not in earlier:
+            options = {"ModulesToSaveWrapper": "modules_to_save", "ParamWrapper": "target_parameters"}
+            raise _refusal(options.get(type(wrapper).__name__, type(wrapper).__name__), [name])
+
+
+def _refusal(method: str, names: list[str]) -> ValueError:
+    return ValueError(
+        f"blockops: {method} needs the weight of {listed(names)}, which is quantized; "
+        "use plain LoRA there, or leave those layers unquantized"
+    )
