@@ -11,6 +11,7 @@ from torch_blockops.explanation import explain
 from torch_blockops.functional.activation import geglu, swiglu
 from torch_blockops.functional.attention import decode_attention
 from torch_blockops.functional.block_scaled import dequantize_block_scaled, quantize_block_scaled
+from torch_blockops.functional.cross_entropy import linear_cross_entropy
 from torch_blockops.functional.fp8 import (
     dequantize_fp8,
     fp8_linear,
@@ -86,6 +87,7 @@ __all__ = [
     "global_lp_pool",
     "global_max_pool",
     "l2_normalize_faithful",
+    "linear_cross_entropy",
     "load",
     "lp_normalize",
     "mxfp4_linear",

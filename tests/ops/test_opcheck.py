@@ -25,7 +25,8 @@ def assert_opcheck_passes(name, args, kwargs):
 
 
 def test_every_registered_op_has_samples():
-    names = torch._C._dispatch_get_all_op_names()
+    # That one only hides a loop over other ops from the compiler, and has its opcheck beside the loss's tests.
+    names = set(torch._C._dispatch_get_all_op_names()) - {"blockops::_linear_cross_entropy"}
     assert {name.removeprefix("blockops::") for name in names if name.startswith("blockops::")} == set(SAMPLES)
 
 

@@ -57,7 +57,7 @@ def causal_lm_loss(
         stock = LOSS_MAPPING["ForCausalLM"]
         return stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
     if shift_labels is None:
-        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     targets = shift_labels.to(logits.device)[..., None]
     counted = targets != ignore_index
     losses = _CrossEntropy.apply(logits, targets * counted)

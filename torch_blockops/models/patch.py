@@ -10,17 +10,19 @@ from torch_blockops.models import originals, patched
 from torch_blockops.models.families import FAMILIES
 from torch_blockops.models.loss import causal_lm_loss
 from torch_blockops.ops import checks
+from torch_blockops.training.fused_loss import language_models_in, set_fused_loss
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def patch(model: Model, *, generate: bool = True) -> Model:
+def patch(model: Model, *, generate: bool = True, fused_loss: bool = False) -> Model:
     """Send a Hugging Face model's norms, RoPE, gated activations and loss through our ops, and return the model.
 
     It knows Llama, Mistral, Qwen2, Qwen3 and Gemma 3. Only this model changes, and its state dict stays as it was.
 
     Args:
         generate: whether `model.generate` on a GPU replays a CUDA graph of fused layers, or runs the stock loop.
+        fused_loss: whether a call with `labels` uses `linear_cross_entropy`. Its `logits` are then None.
     """
     checks.module("patch", model)
     bases = {base for module in model.modules() for base in type(module).__mro__}
@@ -30,6 +32,7 @@ def patch(model: Model, *, generate: bool = True) -> Model:
             f"({', '.join(family.title for family in FAMILIES)}); "
             'torch.compile(model, backend="blockops") takes any model'
         )
+    with_fused_loss = language_models_in(model) if fused_loss else []
     left = set(_attention_with_other_tables(model))
     # A subclass may have another `forward`, so only the stock classes themselves are replaced.
     for module in model.modules():
@@ -41,7 +44,10 @@ def patch(model: Model, *, generate: bool = True) -> Model:
                 module.__dict__["_old_forward"] = types.MethodType(type(module).forward, module)
         if _has_stock_causal_loss(module):
             module.loss_function = causal_lm_loss  # type: ignore[assignment]
+        # The class with the fused loss derives from the one with the loop.
+        set_fused_loss(module, False)
         set_loop(module, generate)
+        set_fused_loss(module, module in with_fused_loss)
     # The DSL takes seconds to import, which a server's first request should not wait for.
     for index in {each.get_device() for each in model.parameters() if each.is_cuda}:
         gpu.runs_kernels(index)

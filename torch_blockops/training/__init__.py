@@ -1,0 +1,1 @@
+"""The loss without logits, and linear layers that train in FP8."""
