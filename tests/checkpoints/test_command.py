@@ -73,13 +73,13 @@ def test_a_model_whose_files_have_other_names(blockops, tmp_path):
     assert torch.equal(ops.load(tmp_path / "out")(token_ids("cpu")).logits, expected)
 
 
-def test_readers_are_told_that_routers_and_experts_are_not_quantized(blockops, tmp_path):
+def test_readers_are_told_that_routers_and_skipped_experts_are_not_quantized(blockops, tmp_path):
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
     tiny("mixtral", num_local_experts=2).save_pretrained(source := tmp_path / "stock")
-    blockops("quantize", source, tmp_path / "out", "--format", "fp8")
+    blockops("quantize", source, tmp_path / "out", "--format", "fp8", "--skip", "experts")
     written = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
-    ours = ops.quantize(stock(source), "fp8")
+    ours = ops.quantize(stock(source), "fp8", skip="experts")
     for settings in (written, ours.config.quantization_config):
         left, theirs = settings["modules_to_not_convert"], stock(source)
         assert "model.layers.0.mlp.gate" in left

@@ -8,16 +8,17 @@ import warnings
 
 import pytest
 import torch
-from stored_models import decoded_layer, names_of, same_bytes, tensors_in, with_weights
+from stored_models import decoded_parameters, names_of, same_bytes, tensors_in, with_parameters
 from tiny_families import CAUSAL_FAMILIES, tiny_family
 from tiny_models import relative_error, token_ids, transformers
 
 import torch_blockops as ops
 from torch_blockops.cli.main import main
-from torch_blockops.nn import FP8Linear, NVFP4Linear
+from torch_blockops.nn.experts import QuantizedExperts
+from torch_blockops.nn.quantized_linear import QuantizedLinear
 
 IDS = token_ids("cpu", 1, 8)
-# These must build and be written, and only their sizes may earn a warning.
+# These must build and be written, and only their sizes or their experts may earn a warning.
 SAMPLE = ("bloom", "gemma3", "gemma4_text", "jamba", "llama4_text", "mamba", "mixtral", "qwen2_moe", "qwen3_5_text")
 FAMILIES = [each if each in SAMPLE else pytest.param(each, marks=pytest.mark.full) for each in CAUSAL_FAMILIES]
 
@@ -28,12 +29,6 @@ def logits(model):
     return model(IDS, use_cache=False).logits
 
 
-def decoded_for_stock(layer):
-    if isinstance(layer, FP8Linear):
-        return ops.dequantize_fp8(layer.weight, layer.weight_scale_inv, block="128x128", dtype=torch.float32)
-    return decoded_layer(layer)
-
-
 def read_by_transformers(model_class, folder, format=None):
     options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)} if format == "fp8" else {}
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -42,7 +37,7 @@ def read_by_transformers(model_class, folder, format=None):
     return model
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8", pytest.param("mxfp4", marks=pytest.mark.full)])
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_what_we_write_is_read_as_the_same_model(family, format, tmp_path):
@@ -70,23 +65,36 @@ def test_what_we_write_is_read_as_the_same_model(family, format, tmp_path):
     expected = logits(model)
     assert expected.isfinite().all() and torch.equal(logits(ops.load(tmp_path / "saved")), expected)
 
-    names = names_of(model, (FP8Linear, NVFP4Linear))
+    values = decoded_parameters(model, stock)
+    if format != "fp8":
+        assert relative_error(expected, logits(with_parameters(stock, values))) < 1e-4
     if misread := [str(each.message) for each in caught if "from_pretrained" in str(each.message)]:
+        names = names_of(model, (QuantizedLinear, QuantizedExperts))
         named = misread[0].rpartition(": ")[2].partition(";")[0].split(", ")
         assert all(fnmatch.filter([*names, *saved], pattern) for pattern in named)
-        assert family not in SAMPLE or (format == "fp8" and "multiples of 128" in misread[0])
+        assert family not in SAMPLE or "multiples of 128" in misread[0] or all("experts" in each for each in named)
         return
     pytest.importorskip("accelerate" if format == "fp8" else "compressed_tensors")
     theirs = read_by_transformers(type(built), tmp_path / "saved", format)
-    weights = {name: decoded_for_stock(model.get_submodule(name)) for name in names}
-    if format == "nvfp4":
-        assert relative_error(expected, logits(with_weights(stock, weights))) < 1e-4
+    if format != "fp8":
         # compressed-tensors decodes to bf16, on the first call, whatever the model's dtype.
         with contextlib.suppress(RuntimeError):
             logits(theirs)
-        for name, weight in weights.items():
-            torch.testing.assert_close(theirs.get_submodule(name).weight.double(), weight, rtol=2**-7, atol=0)
         theirs = torch.nn.Module.float(theirs)
-        weights = {name: theirs.get_submodule(name).weight for name in names}
+        held = stacked_parameters(theirs)
+        for name, value in values.items():
+            torch.testing.assert_close(held[name].double(), value, rtol=2**-7, atol=0)
+        values = {name: held[name] for name in values}
     # Their FP8 decoder leaves the activations alone, which ours does not.
-    assert relative_error(logits(theirs), logits(with_weights(stock, weights))) < 1e-4
+    assert relative_error(logits(theirs), logits(with_parameters(stock, values))) < 1e-4
+
+
+def stacked_parameters(model):
+    """`from_pretrained` holds Llama 4's quantized experts as a list of MLPs."""
+    held = dict(model.named_parameters(remove_duplicate=False))
+    for name, experts in model.named_modules():
+        if type(experts).__name__ == "SequentialLlama4TextExperts":
+            for key, parts in {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.items():
+                matrices = [torch.cat([getattr(each, part).weight for part in parts]).T for each in experts]
+                held[f"{name}.{key}"] = torch.stack(matrices)
+    return held

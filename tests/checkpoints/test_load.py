@@ -242,7 +242,7 @@ def test_a_bad_tensor_is_named(format, key, change, message, saved, tmp_path):
     ("settings", "message"),
     [
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size None"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, r"size \[1, 32\]"),
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}}, "quant_algo 'NVFP4_AWQ'"),
         ({"quantization_config": {"quant_method": "compressed-tensors", "format": "dense"}}, "format 'dense'"),
         ({"quantization_config": "fp8"}, "must be a JSON object"),

@@ -1,9 +1,20 @@
+import copy
 import json
 import warnings
 
 import pytest
 import torch
-from stored_models import edited_json, edited_tensors, multimodal_gemma, names_of, save_tiny, stock, tensors_in
+from stored_models import (
+    decoded_parameters,
+    edited_json,
+    edited_tensors,
+    multimodal_gemma,
+    names_of,
+    save_tiny,
+    stock,
+    tensors_in,
+    with_parameters,
+)
 from tiny_families import tiny_family
 from tiny_models import relative_error, tiny, token_ids
 
@@ -63,13 +74,15 @@ def test_a_model_that_shares_the_configuration_is_saved_as_stock(tmp_path):
     assert settings_in(tmp_path / "ours") and "quantization_config" not in (tmp_path / "stock/config.json").read_text()
 
 
-def test_two_formats_are_refused_before_anything_is_written(tmp_path):
-    model = tiny("llama")
-    for layer, format in zip(model.model.layers, ("fp8", "nvfp4"), strict=True):
-        ops.quantize(layer, format)
-    with pytest.raises(ValueError, match="layers in fp8 and nvfp4"):
-        model.save_pretrained(tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+def test_formats_may_be_mixed(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = original = stock(save_tiny(tmp_path / "stock", dtype=torch.bfloat16))
+    model = ops.quantize(ops.quantize(copy.deepcopy(model), "fp8", skip="mlp"), "mxfp4", skip="layers.0")
+    ops.quantize(model, "nvfp4").save_pretrained(tmp_path / "mixed")
+    assert settings_in(tmp_path / "mixed")["format"] == "mixed-precision"
+    assert torch.equal(ops.load(tmp_path / "mixed")(IDS).logits, model(IDS).logits)
+    expected = with_parameters(original, decoded_parameters(model, original))(IDS).logits
+    assert relative_error(stock(tmp_path / "mixed")(IDS).logits, expected) < 0.02
 
 
 @pytest.mark.parametrize(("format", "key"), [("nvfp4", "ignore"), ("fp8", "modules_to_not_convert")])
@@ -82,10 +95,12 @@ def test_what_is_left_is_listed_by_its_name_in_the_files_too(format, key, tmp_pa
 
 
 @pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
-def test_stock_transformers_reads_our_mixtures_in_bf16(family, tmp_path):
+@pytest.mark.parametrize(("format", "skip"), [("nvfp4", ["experts"]), ("mxfp4", [])])
+@pytest.mark.filterwarnings("error:.*from_pretrained")
+def test_stock_transformers_reads_our_mixtures_in_bf16(family, format, skip, tmp_path):
     pytest.importorskip("compressed_tensors")
     tiny_family(family).bfloat16().save_pretrained(tmp_path / "stock")
-    model = ops.quantize(stock(tmp_path / "stock"), "nvfp4")
+    model = ops.quantize(stock(tmp_path / "stock"), format, skip=skip)
     model.save_pretrained(tmp_path / "ours")
     # Rounding may send a token to another expert, so the typical token is compared.
     errors = map(relative_error, *(each(IDS).logits.flatten(0, 1) for each in (stock(tmp_path / "ours"), model)))
@@ -93,7 +108,7 @@ def test_stock_transformers_reads_our_mixtures_in_bf16(family, tmp_path):
 
 
 def test_llama_4_opens_with_its_experts_stacked_but_not_with_one_missing(tmp_path):
-    model = ops.quantize(tiny_family("llama4_text"), "nvfp4")
+    model = ops.quantize(tiny_family("llama4_text"), "nvfp4", skip="experts")
     model.save_pretrained(tmp_path)
     with edited_tensors(tmp_path) as tensors:
         del tensors["model.layers.0.feed_forward.experts.1.up_proj.weight"]

@@ -115,7 +115,9 @@ def test_a_linked_folder_within_a_module_is_copied(capsys, tmp_path):
 def test_a_missing_expert_is_refused(capsys, tmp_path):
     tiny_family("mixtral").save_pretrained(source := tmp_path / "model")
     without("model.layers.0.block_sparse_moe.experts.1.w1.weight")(source)
-    assert "cannot assemble" in run_blockops(capsys, "quantize", source, tmp_path / "out", "--format", "fp8", status=1)
+    command = "quantize", source, tmp_path / "out", "--format", "fp8"
+    assert "no tensor model.layers.0.block_sparse_moe.experts.1.w1.weight" in run_blockops(capsys, *command, status=1)
+    assert "cannot assemble" in run_blockops(capsys, *command, "--skip", "experts", status=1)
 
 
 def test_the_modules_of_an_embedder_are_copied_and_the_rest_is_named(capsys, tmp_path):
@@ -142,6 +144,8 @@ def test_it_says_what_it_left_and_what_others_will_misread(capsys, tmp_path):
     tiny_family("qwen2_moe").save_pretrained(tmp_path / "mixture")
     report = run_blockops(capsys, "quantize", tmp_path / "mixture", tmp_path / "a", "--format", "nvfp4")
     assert "Left, since it is a router or a gate: model.layers.0.mlp.shared_expert_gate" in report
-    assert "which is under half" in report
+    assert "from_pretrained drops the global scales" in report and "which is under half" not in report
+    command = "quantize", tmp_path / "mixture", tmp_path / "c", "--format", "nvfp4", "--skip", "experts"
+    assert "which is under half" in run_blockops(capsys, *command)
     report = run_blockops(capsys, "quantize", save_tiny(tmp_path / "dense"), tmp_path / "b", "--format", "fp8")
     assert "Warning: servers such as vLLM misplace the scales" in report and "layers.1.self_attn.k_proj" in report

@@ -16,10 +16,10 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import torch_blockops as ops
-from torch_blockops.checkpoints.layouts import find_layout
+from torch_blockops.checkpoints.inventory import take_inventory
+from torch_blockops.checkpoints.layouts import find_layouts
 from torch_blockops.checkpoints.shards import Shards
 from torch_blockops.checkpoints.source import Source
-from torch_blockops.checkpoints.stored_layers import quantized_names
 from torch_blockops.quantization.formats import FORMATS
 
 METHOD = "blockops-test"
@@ -40,8 +40,8 @@ class Quantizer(HfQuantizer):
         return True
 
     def _process_model_before_weight_loading(self, model, **_):
-        layout = find_layout(source := Source(self.quantization_config.folder))
-        for name in quantized_names(model, Shards(source), layout):
+        source = Source(self.quantization_config.folder)
+        for name, (_, layout) in take_inventory(model, Shards(source), find_layouts(source)).layers.items():
             linear = model.get_submodule(name)
             layer = layout.format.layer(linear.in_features, linear.out_features, linear.bias is not None)
             if self.quantization_config.sharded:

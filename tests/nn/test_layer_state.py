@@ -8,7 +8,7 @@ from stored_models import safetensors, same_bytes
 from tiny_models import tiny, token_ids
 
 import torch_blockops as ops
-from torch_blockops.nn import FP8Linear, NVFP4Linear
+from torch_blockops.nn import FP8Linear, MXFP4Linear, NVFP4Linear
 
 
 def by_functional_call(model, state, ids, folder):
@@ -34,7 +34,7 @@ def by_accelerate(model, state, ids, folder):
     return model(ids)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8"])
 @pytest.mark.parametrize("run", [by_functional_call, by_copying, by_assigning, by_accelerate])
 def test_another_models_state_gives_its_logits(run, format, device, tmp_path):
     model, other = (ops.quantize(tiny("llama", device=device, initializer_range=size), format) for size in (0.02, 0.07))
@@ -43,7 +43,7 @@ def test_another_models_state_gives_its_logits(run, format, device, tmp_path):
     assert torch.equal(run(model, other.state_dict(), ids, tmp_path).logits, other(ids).logits)
 
 
-@pytest.mark.parametrize("layer_class", [FP8Linear, NVFP4Linear])
+@pytest.mark.parametrize("layer_class", [FP8Linear, MXFP4Linear, NVFP4Linear])
 @pytest.mark.parametrize(
     "cast",
     [
@@ -54,7 +54,7 @@ def test_another_models_state_gives_its_logits(run, format, device, tmp_path):
     ],
 )
 def test_a_cast_changes_only_the_bias(cast, layer_class, device):
-    layer = layer_class.from_linear(torch.nn.Linear(48, 5, device=device))
+    layer = layer_class.from_linear(torch.nn.Linear(96, 5, device=device))
     result = cast(copy.deepcopy(layer)).to(device)
     assert result.bias.dtype is torch.bfloat16
     assert all(same_bytes(*pair) for pair in zip(result.buffers(), layer.buffers(), strict=True))

@@ -156,7 +156,7 @@ def test_quantize_refuses():
     with pytest.raises(ValueError, match="multiple of 16"):
         ops.quantize(torch.nn.Sequential(torch.nn.Linear(24, 8)), "nvfp4")
     with pytest.raises(ValueError, match="a format other than nvfp4"):
-        ops.quantize(ops.quantize(tiny("llama"), "fp8", skip="mlp"), "nvfp4")
+        ops.quantize(ops.quantize(tiny("llama"), "fp8"), "nvfp4")
     model.model.layers[1].self_attn.v_proj.weight.data[3, 5] = -torch.inf
     with pytest.raises(ValueError, match=r"layers\.1\.self_attn\.v_proj\.weight holds NaN or infinity"):
         ops.quantize(model, "nvfp4")

@@ -146,7 +146,7 @@ def test_a_plain_module_keeps_what_it_reads_indirectly(forward, left):
     assert names_of(ops.quantize(model, "fp8"), Linear) == [left] and relative_error(model(x), expected) < 0.1
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 def test_a_state_in_which_a_gate_is_quantized_still_loads(format):
     """Release 0.1.0 wrote such states."""
     model = ops.quantize(tiny_family("qwen2_moe"), format)

@@ -9,6 +9,8 @@ import torch
 from tiny_models import VOCABULARY, tiny, transformers
 
 from torch_blockops.cli.main import main
+from torch_blockops.nn.experts import QuantizedExperts
+from torch_blockops.nn.quantized_linear import QuantizedLinear
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -22,15 +24,43 @@ def decoded_nvfp4(data, scales, g):
 
 
 def decoded_layer(layer):
-    return decoded_nvfp4(layer.weight_packed, layer.weight_scale, 1 / layer.weight_global_scale.double())
+    """Of a layer in any format, or of one projection of all experts."""
+    if hasattr(layer, "weight_global_scale"):
+        return decoded_nvfp4(layer.weight_packed, layer.weight_scale, 1 / layer.weight_global_scale.double()[..., None])
+    if hasattr(layer, "weight_packed"):
+        factors = 2 ** (layer.weight_scale.double() - 127)
+        return decoded_nvfp4(layer.weight_packed, factors.repeat_interleave(2, -1), factors.new_ones(()))
+    (rows, columns), scales = layer.weight.shape[-2:], layer.weight_scale_inv.double()
+    if scales.shape[-2:] != (rows, 1):
+        scales = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]
+    return layer.weight.double() * scales
+
+
+def decoded_parameters(model, original):
+    """The values that the quantized model gives to parameters of the stock one, by their names there."""
+    values = {f"{name}.weight": decoded_layer(model.get_submodule(name)) for name in names_of(model, QuantizedLinear)}
+    for name in names_of(model, QuantizedExperts):
+        parts = {key: decoded_layer(each) for key, each in model.get_submodule(name).named_children()}
+        flags = vars(original.get_submodule(name))
+        if "gate_proj" in parts:
+            pair = torch.stack([parts.pop("gate_proj"), parts.pop("up_proj")], 1)
+            parts["gate_up_proj"] = (pair if flags.get("is_concatenated", True) else pair.transpose(1, 2)).flatten(1, 2)
+        values |= {
+            f"{name}.{key}": each.mT if flags.get("is_transposed", True) else each for key, each in parts.items()
+        }
+    return values
+
+
+def with_parameters(model, values):
+    model = copy.deepcopy(model)
+    for name, value in values.items():
+        model.get_parameter(name).data.copy_(value)
+    return model
 
 
 def with_weights(model, weights):
     """A copy of a stock model, with these weights in the layers that they name."""
-    model = copy.deepcopy(model)
-    for name, weight in weights.items():
-        model.get_submodule(name).weight.data.copy_(weight)
-    return model
+    return with_parameters(model, {f"{name}.weight": weight for name, weight in weights.items()})
 
 
 def names_of(model, layer_class):

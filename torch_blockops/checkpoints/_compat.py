@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_blockops._compat import with_children
+
 
 def as_saved(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """The tensors as `save_pretrained` would write them. One that is only renamed stays the same object.
@@ -14,6 +16,17 @@ def as_saved(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, state)
+
+
+def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """As `as_saved`, but in the family's own layout, and not in that of the files that this model came from."""
+    twin = with_children(model, {})
+    vars(twin).pop("_weight_conversions", None)
+    return as_saved(twin, state)
+
+
+def forget_tie(model: Any, key: str) -> None:
+    getattr(model, "all_tied_weights_keys", {}).pop(key, None)
 
 
 def disregarded_patterns(model: Any) -> list[str]:

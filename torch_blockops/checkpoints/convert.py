@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,21 +14,22 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from torch_blockops.checkpoints import split_experts
 from torch_blockops.checkpoints.assembly import adapter_warnings, check_whole
 from torch_blockops.checkpoints.companions import companion_files, left_behind
 from torch_blockops.checkpoints.description import quantization_config
-from torch_blockops.checkpoints.file_names import stored_names
 from torch_blockops.checkpoints.files import read_json, write_json
-from torch_blockops.checkpoints.layouts import find_layout
+from torch_blockops.checkpoints.layouts import find_layouts
 from torch_blockops.checkpoints.misreadings import misreadings
 from torch_blockops.checkpoints.shards import Shards, ShardWriter
 from torch_blockops.checkpoints.skeleton import build_skeleton
 from torch_blockops.checkpoints.source import Source
+from torch_blockops.checkpoints.stored_weights import StackedWeight, StoredWeight, replaced_keys, stored_weights
+from torch_blockops.checkpoints.writing import Writing
 from torch_blockops.quantization import report
-from torch_blockops.quantization.formats import FP8, format_named
+from torch_blockops.quantization.formats import format_named, head_format_named
+from torch_blockops.quantization.head import is_tied, untie_settings
 from torch_blockops.quantization.layer_choice import Choice, choose_layers
-from torch_blockops.quantization.layer_quantizer import LayerQuantizer, check_weight
+from torch_blockops.quantization.layer_quantizer import LayerQuantizer, check_weight, linear_of
 from torch_blockops.reference.fp8 import BLOCK
 
 # The CPU's quantizers make many fp32 copies of what they are given, so they get this many values at a time.
@@ -49,37 +51,40 @@ class Conversion:
 
 
 def convert(
-    model: str, out: Path, format: str, skip: list[str], scale_rule: str | None, device: torch.device
+    model: str,
+    out: Path,
+    format: str,
+    skip: list[str],
+    scale_rule: str | None,
+    device: torch.device,
+    head: str | None = None,
 ) -> Conversion:
-    kind = format_named(format, scale_rule)
+    kind, head_kind = format_named(format, scale_rule), head_format_named(head)
     _refuse_existing(out)
     source = Source(model)
-    if find_layout(source):
+    if find_layouts(source):
         raise ValueError(f"{model} is already quantized")
     folder, skeleton = source.folder, build_skeleton(source.folder)
-    choice = choose_layers(skeleton, kind, skip)
-    if not choice.layers:
+    choice = choose_layers(skeleton, kind, skip, head_kind)
+    if not choice.formats:
         message = f"{model} has no torch.nn.Linear that {format} fits and that is not skipped"
         raise ValueError(". ".join([message, *report.reason_lines(choice.reasons)]))
     warnings = [] if source.fetch_companions() else [_NOT_ALL_CACHED]
     companions, shards = companion_files(folder), Shards(source)
-    stored = _stored_layers(skeleton, shards, choice.layers)
+    weights, writing = stored_weights(skeleton, shards, choice), Writing(skeleton, choice.formats)
     if unused := check_whole(skeleton, source, shards):
         warnings.append(f"{type(skeleton).__name__} has no place for these tensors: {report.listed(unused)}")
     warnings += adapter_warnings(source)
-    config = {key: value for key, value in read_json(folder / "config.json").items() if key != "transformers_weights"}
-    config["quantization_config"] = quantization_config(skeleton, kind, stored, shards.shapes)
-    quantizer = LayerQuantizer(kind, scale_rule, choice.joined, lambda name: shards.read(f"{stored[name]}.weight"))
-    layer_names = {f"{each}.weight": name for name, each in stored.items()}
-    splits_experts = kind is not FP8 and bool(split_experts.modules_in(skeleton))
+    config = _config(folder, shards, weights, writing, choice)
+    quantizer = LayerQuantizer(kind, scale_rule, choice, lambda name: weights[name].read(shards))
     not_copied = left_behind(folder, [*companions, *shards.keys, *folder.glob("*.index.json")])
     with _appearing_whole(out) as partial:
         for path in companions:
             (copy := partial / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
         write_json(partial / "config.json", config)
-        errors = _write_shards(shards, partial, quantizer, layer_names, splits_experts, device)
-    share = sum(map(shards.nbytes, layer_names)) / sum(map(shards.nbytes, shards.shapes))
+        errors = _write_shards(shards, partial, quantizer, weights, writing, device)
+    share = sum(map(shards.nbytes, replaced_keys(weights))) / sum(map(shards.nbytes, shards.shapes))
     warnings += filter(None, [report.small_share_warning(share)])
     return Conversion(
         bytes_before=sum(path.stat().st_size for path in shards.keys),
@@ -88,47 +93,64 @@ def convert(
         choice=choice,
         share=share,
         not_copied=not_copied,
-        warnings=warnings + misreadings(skeleton, kind, choice.layers, config["quantization_config"]),
+        warnings=warnings + misreadings(writing, config["quantization_config"]),
     )
 
 
-def _stored_layers(skeleton: Any, shards: Shards, layers: dict[str, torch.nn.Linear]) -> dict[str, str]:
-    found = stored_names(skeleton, shards.shapes)
-    stored = {name: found.get(name, name) for name in layers}
-    for name, layer in layers.items():
-        if (key := f"{stored[name]}.weight") not in shards:
-            raise ValueError(f"{shards.folder} has no tensor {key}")
-        if shards.holds_codes(key):
-            raise ValueError(f"{shards.describe(key)} is already quantized")
-        if (came := list(shards.shapes[key])) != (needed := list(layer.weight.shape)):
-            raise ValueError(f"{shards.describe(key)} has shape {came}, but must have {needed}")
-    return stored
+def _config(
+    folder: Path, shards: Shards, weights: dict[str, StoredWeight], writing: Writing, choice: Choice
+) -> dict[str, Any]:
+    config = {key: value for key, value in read_json(folder / "config.json").items() if key != "transformers_weights"}
+    if any(is_tied(writing.model, head) for head in choice.head.values()):
+        untie_settings(config)
+    stored = {name: weights[name].stored for name in choice.layers | choice.head}
+    of_experts = {weight.key for weight in weights.values() if weight.module in choice.experts}
+    shapes = {key: shape for key, shape in shards.shapes.items() if key not in of_experts}
+    return config | {"quantization_config": quantization_config(writing, stored, shapes)}
 
 
 def _write_shards(
     shards: Shards,
     folder: Path,
     quantizer: LayerQuantizer,
-    layer_names: dict[str, str],
-    splits_experts: bool,
+    weights: dict[str, StoredWeight],
+    writing: Writing,
     device: torch.device,
 ) -> dict[str, float]:
-    writer, errors = ShardWriter(folder, len(shards.keys)), {}
+    writer, errors, replaced = ShardWriter(folder, len(shards.keys)), {}, replaced_keys(weights)
+    held_by = defaultdict(list)
+    for name, weight in weights.items():
+        held_by[weight.key].append(name)
     with tqdm(total=len(shards.shapes), desc="Quantizing", unit="tensor", leave=False, disable=None) as progress:
         for keys in shards.keys.values():
             tensors: dict[str, Tensor] = {}
             for key in keys:
-                if (name := layer_names.get(key)) is not None:
-                    check_weight(shards.describe(key), weight := shards.read(key))
-                    state, errors[name] = _quantized(quantizer, name, weight, device)
-                    tensors |= {key.removesuffix("weight") + suffix: tensor for suffix, tensor in state.items()}
-                elif splits_experts:
-                    tensors |= split_experts.split(key, shards.read(key))
-                else:
-                    tensors[key] = shards.read(key)
+                states = {}
+                for name in held_by[key]:
+                    check_weight(shards.describe(key), matrix := weights[name].read(shards))
+                    states[weights[name]], errors[name] = _quantized(quantizer, name, matrix, device)
+                tensors |= _as_written(writing, states)
+                if key not in replaced:
+                    tensors |= writing.of_plain(key, shards.read(key))
                 progress.update()
             writer.write(tensors)
     return errors
+
+
+def _as_written(writing: Writing, states: dict[StoredWeight, dict[str, Tensor]]) -> dict[str, Tensor]:
+    """`states` has the buffers of the matrices in one of the source's tensors."""
+    if not states:
+        return {}
+    first = next(iter(states))
+    if not isinstance(first, StackedWeight):
+        return writing.of_layer(first.module, first.stored, states[first])
+    projections = {}
+    for projection in first.form.parameters[first.parameter]:
+        own = [
+            state for each, state in states.items() if isinstance(each, StackedWeight) and each.projection == projection
+        ]
+        projections[projection] = {buffer: torch.stack([state[buffer] for state in own]) for buffer in own[0]}
+    return writing.of_experts(first.module, first.parameter, first.stored, projections)
 
 
 def _quantized(
@@ -137,8 +159,7 @@ def _quantized(
     """Return the layer's tensors, on the CPU, and its relative error."""
     states, squared_error, squared_norm = [], 0.0, 0.0
     for slab in weight.split(max(_SLAB_VALUES // weight.shape[1] // BLOCK, 1) * BLOCK):
-        linear = torch.nn.Linear(slab.shape[1], slab.shape[0], bias=False, device="meta")
-        linear.weight = torch.nn.Parameter(slab.to(device), requires_grad=False)
+        linear = linear_of(slab.to(device))
         layer, exact = quantizer.quantized(name, linear), linear.weight.double()
         squared_error += (layer._decoded_weight(torch.float32) - exact).square_().sum().item()
         squared_norm += exact.square_().sum().item()

@@ -10,8 +10,12 @@ from torch_blockops.checkpoints._compat import as_saved
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 
 
+def _has_matrix(module: torch.nn.Module) -> bool:
+    return type(module) is torch.nn.Linear or isinstance(module, QuantizedLinear | torch.nn.Embedding)
+
+
 def _markers(model: Any) -> dict[str, Tensor]:
-    """Meta tensors for the parameters that the model would have if it were not quantized."""
+    """Meta tensors for the model's parameters, and for the weights that its quantized linear layers had."""
     shapes = {key: tuple(parameter.shape) for key, parameter in model.named_parameters(remove_duplicate=False)}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, QuantizedLinear):
@@ -25,13 +29,13 @@ def saved_shapes(model: Any) -> dict[str, tuple[int, ...]]:
 
 
 def layers_stored_whole(model: Any) -> dict[str, str]:
-    """Map each linear layer to its name in the files, unless they hold its weight split, joined or permuted."""
+    """Map each linear layer and embedding to its name in the files, unless they hold it split, joined or permuted."""
     markers = _markers(model)
     keys = {id(marker): key for key, marker in as_saved(model, dict(markers)).items()}
     return {
         name: key.removesuffix(".weight")
         for name, module in model.named_modules(remove_duplicate=False)
-        if type(module) is torch.nn.Linear or isinstance(module, QuantizedLinear)
+        if _has_matrix(module)
         if (key := keys.get(id(markers.get(f"{name}.weight")), "")).endswith(".weight")
     }
 
@@ -45,11 +49,11 @@ def keys_not_as_in_model(model: Any) -> tuple[list[str], list[str]]:
 
 
 def stored_names(model: Any, keys: Collection[str]) -> dict[str, str]:
-    """Map each linear layer to the name that its tensors have among `keys`, if they are there."""
+    """Map each linear layer and embedding to the name that its tensors have among `keys`, if they are there."""
     held, saved, names = {key.rpartition(".")[0] for key in keys}, layers_stored_whole(model), {}
     for name, module in model.named_modules():
         # Files may also have today's names, or lack the base model's prefix.
         candidates = name, saved.get(name), name.removeprefix(f"{model.base_model_prefix}.")
-        if type(module) is torch.nn.Linear and (stored := next((each for each in candidates if each in held), None)):
+        if _has_matrix(module) and (stored := next((each for each in candidates if each in held), None)):
             names[name] = stored
     return names

@@ -7,12 +7,15 @@ from torch import Tensor
 
 from torch_blockops.checkpoints.assembly import adapter_warnings, assembled, unquantized_keys
 from torch_blockops.checkpoints.description import record_in_config
-from torch_blockops.checkpoints.layouts import described_settings, find_layout
+from torch_blockops.checkpoints.inventory import take_inventory
+from torch_blockops.checkpoints.layouts import described_settings, find_layouts
 from torch_blockops.checkpoints.shards import Shards
 from torch_blockops.checkpoints.skeleton import build_skeleton
 from torch_blockops.checkpoints.source import Source
-from torch_blockops.checkpoints.stored_layers import quantized_names, read_layer
+from torch_blockops.checkpoints.stored_layers import read_layer
 from torch_blockops.ops import checks
+from torch_blockops.quantization.experts import take_biases
+from torch_blockops.quantization.head import is_tied, untie
 from torch_blockops.quantization.layer_choice import read_in_inference
 from torch_blockops.quantization.report import listed
 
@@ -27,8 +30,8 @@ def load(
 ) -> Any:
     """Return the `transformers` model of a safetensors checkpoint, frozen and in eval mode.
 
-    Its quantized layers become `nn.NVFP4Linear` or `nn.FP8Linear`, unless the model's code reads their weights. It
-    reads NVFP4 as compressed-tensors and ModelOpt write it, blockwise FP8, and checkpoints that are not quantized.
+    Its quantized layers and experts stay quantized, unless the model's code reads their weights. It reads NVFP4, MXFP4
+    and FP8 in the layouts of compressed-tensors, ModelOpt, gpt-oss and DeepSeek, and files that are not quantized.
 
     Args:
         folder_or_name: a folder, or the name of a model on the Hugging Face Hub.
@@ -44,27 +47,29 @@ def load(
     source = Source(folder_or_name)
     with torch.device("cpu"):
         # What the configuration alone can refuse comes before the weights are fetched.
-        layout, skeleton = find_layout(source), build_skeleton(source.folder)
+        layouts, skeleton = find_layouts(source), build_skeleton(source.folder)
         shards = Shards(source)
-        names = quantized_names(skeleton, shards, layout) if layout else {}
-        layers, taken = {}, set()
-        if layout:
-            for name, stored in names.items():
-                layers[name] = read_layer(shards, layout, stored, skeleton.get_submodule(name)).to(device)
-                taken |= {f"{stored}.{suffix}" for suffix in layout.suffixes.values()}
-        state = {key: shards.read(key) for key in unquantized_keys(skeleton, shards, taken)}
+        inventory = take_inventory(skeleton, shards, layouts)
+        linears = {name: skeleton.get_submodule(name) for name in inventory.layers}
+        layers = {
+            name: read_layer(shards, layout, stored, linears[name].weight.shape).to(device)
+            for name, (stored, layout) in inventory.layers.items()
+        }
+        experts = {each.name: each.read(shards) for each in inventory.experts}
+        state = {key: shards.read(key) for key in unquantized_keys(skeleton, shards, inventory.keys())}
         dtype = dtype or _own_dtype(skeleton.config, state)
-        linears = {name: skeleton.get_submodule(name) for name in names}
         read = read_in_inference(skeleton, set(linears.values()))
         for name, linear in linears.items():
-            if linear in read:
-                weight = layers.pop(name)._decoded_weight(torch.float32).cpu()
-            else:
-                # One element stands in for the weight, so that `transformers` does not allocate and initialize it.
-                weight = torch.zeros((), dtype=dtype).expand(linear.weight.shape)
-            state[f"{names[name]}.weight"] = weight
+            if linear is skeleton.get_output_embeddings() and is_tied(skeleton, linear):
+                # As `transformers` does where a file holds both, and they differ.
+                untie(skeleton, name)
+            weight = layers.pop(name)._decoded_weight(torch.float32).cpu() if linear in read else None
+            state[f"{inventory.layers[name][0]}.weight"] = _stand_in(linear.weight, dtype) if weight is None else weight
+        for each in inventory.experts:
+            for parameter in experts[each.name].form.parameters:
+                state[f"{each.name}.{parameter}"] = _stand_in(each.plain.get_parameter(parameter), dtype)
         model, _ = assembled(skeleton, source, state, dtype)
-    if decoded := [name for name in names if name not in layers]:
+    if decoded := [name for name in linears if name not in layers]:
         message = f"blockops.load: these layers were decoded, since other code reads their weights: {listed(decoded)}"
         warnings.warn(message, stacklevel=2)
     for warning in adapter_warnings(source):
@@ -72,10 +77,18 @@ def load(
     for name, layer in layers.items():
         layer.bias = model.get_submodule(name).bias
         model.set_submodule(name, layer)
+    for name, module in experts.items():
+        take_biases(module, model.get_submodule(name))
+        model.set_submodule(name, module)
     model.name_or_path = model.config.name_or_path = os.fspath(folder_or_name)
-    if layout and layers:
-        record_in_config(model, layout.format, described_settings(source.folder))
+    if layers or experts:
+        record_in_config(model, described_settings(source.folder))
     return model.to(device).requires_grad_(False).eval()
+
+
+def _stand_in(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """One element takes a weight's place, so that `transformers` does not allocate and initialize it."""
+    return torch.zeros((), dtype=dtype).expand(weight.shape)
 
 
 def _own_dtype(config: Any, state: dict[str, Tensor]) -> torch.dtype:

@@ -1,26 +1,33 @@
 """Names the layers of a checkpoint that `load` reads rightly, but other programs do not."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
 
 from torch_blockops.checkpoints._compat import initialize
 from torch_blockops.checkpoints.file_names import keys_not_as_in_model
+from torch_blockops.checkpoints.writing import Writing
 from torch_blockops.quantization._compat import is_pretrained_model
-from torch_blockops.quantization.formats import FP8, Format
+from torch_blockops.quantization.experts import is_llama4_experts, stacked_weights
+from torch_blockops.quantization.formats import FP8, MXFP4, NVFP4
 from torch_blockops.quantization.hollow import HollowMode, hollow_copy, hollow_parameter, undisturbed
 from torch_blockops.quantization.report import listed
 from torch_blockops.quantization.siblings import joined_groups
 from torch_blockops.reference.fp8 import BLOCK
 
 
-def misreadings(model: Any, format: Format, layers: dict[str, Any], settings: dict[str, Any]) -> list[str]:
-    """`layers` are the quantized ones, or the plain ones that they are made from. `settings` describe them."""
-    faults = _fp8_faults(model, layers, settings) if format is FP8 else _nvfp4_faults(model, layers)
+def misreadings(writing: Writing, settings: dict[str, Any]) -> list[str]:
+    """The model's modules are the quantized ones, or the plain ones that they are made from."""
+    model, is_fp8 = writing.model, writing.method == "fp8"
+    layers = {name: model.get_submodule(name) for name in writing.formats if name not in writing.experts}
+    packed = {name: layer for name, layer in layers.items() if writing.formats[name] in (NVFP4, MXFP4)}
+    faults = _fp8_faults(model, layers, settings) if is_fp8 else _packed_faults(model, packed)
+    faults |= _expert_faults(writing)
     renamed, rearranged = keys_not_as_in_model(model)
     faults["from_pretrained may take these tensors for parts of quantized layers, and lose them"] = [
         *(key for key in rearranged if key.endswith(".weight") and "experts" not in key),
-        *(key for key in renamed if format is FP8 and key.endswith(".scale")),
+        *(key for key in renamed if is_fp8 and key.endswith(".scale")),
     ]
     return [
         f"{fault}: {listed(names)}; open the checkpoint with torch_blockops.load"
@@ -66,7 +73,35 @@ def _rows_of_parts(model: Any, name: str) -> list[int]:
     return [rows]
 
 
-def _nvfp4_faults(model: Any, layers: dict[str, Any]) -> dict[str, list[str]]:
+def _expert_faults(writing: Writing) -> dict[str, list[str]]:
+    faults = defaultdict(list)
+    for name in writing.experts:
+        if fault := _expert_fault(writing, name):
+            faults[fault].append(name)
+    return faults
+
+
+def _expert_fault(writing: Writing, name: str) -> str | None:
+    experts, format = writing.experts[name], writing.formats[name]
+    is_compressed = writing.method == "compressed-tensors"
+    if is_compressed and is_llama4_experts(experts):
+        return None
+    if writing.method != "mxfp4" and not writing.names[name].are_stacked_on_loading:
+        return "from_pretrained reads no layout of these quantized experts, and raises or initializes them at random"
+    if format is FP8 and any(size > BLOCK and size % BLOCK for size in stacked_weights(experts)["down_proj"].shape[1:]):
+        return "from_pretrained decodes wrongly, or not at all, these FP8 experts whose sizes are not multiples of 128"
+    if not is_compressed:
+        return None
+    if format is NVFP4:
+        return "from_pretrained drops the global scales of these NVFP4 experts, and gives a wrong model"
+    if format is FP8:
+        return "from_pretrained cannot decode these FP8 experts, in a checkpoint that has other formats too"
+    if writing.plain_experts or len({writing.formats[each] for each in writing.experts}) > 1:
+        return "from_pretrained expects all experts to be in the format of these, and loses the others"
+    return None
+
+
+def _packed_faults(model: Any, layers: dict[str, Any]) -> dict[str, list[str]]:
     # Layers that are still to be quantized will get one scale, and that of an offloaded layer is not at hand.
     scales = {name: each.weight_global_scale for name, each in layers.items() if hasattr(each, "weight_global_scale")}
     scales = {name: each for name, each in scales.items() if not each.is_meta}
@@ -77,7 +112,7 @@ def _nvfp4_faults(model: Any, layers: dict[str, Any]) -> dict[str, list[str]]:
             if len({scales[each].item() for each in group}) > 1
             for name in group
         ],
-        "from_pretrained raises, since it initializes a weight that these NVFP4 layers do not have": (
+        "from_pretrained raises, since it initializes a weight that these 4-bit layers do not have": (
             _weights_initialized(model, layers)
         ),
     }

@@ -15,15 +15,18 @@ from typing import Any
 import torch
 from transformers.modeling_utils import PreTrainedModel
 
-from torch_blockops.checkpoints import split_experts
 from torch_blockops.checkpoints._compat import saves_only_adapters
 from torch_blockops.checkpoints.description import config_of_layers
 from torch_blockops.checkpoints.file_names import layers_stored_whole
+from torch_blockops.checkpoints.layouts import PACKED
 from torch_blockops.checkpoints.misreadings import misreadings
 from torch_blockops.checkpoints.shards import INDEX, SINGLE
+from torch_blockops.checkpoints.writing import Writing
 from torch_blockops.nn.quantized_linear import QuantizedLinear
+from torch_blockops.nn.quantized_module import QuantizedModule
+from torch_blockops.nn.stacked_linear import StackedLinear
 from torch_blockops.quantization._compat import is_adapter_wrapper
-from torch_blockops.quantization.formats import FORMATS, FP8, Format, formats_in
+from torch_blockops.quantization.formats import module_formats
 from torch_blockops.quantization.report import listed
 
 _stock_save = PreTrainedModel.save_pretrained
@@ -31,21 +34,22 @@ _stock_save = PreTrainedModel.save_pretrained
 
 @functools.wraps(_stock_save)
 def _save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if saves_only_adapters(self) or not ((formats := formats_in(self)) or _is_described_in_vain(self)):
+    if saves_only_adapters(self) or not ((formats := module_formats(self)) or _is_described_in_vain(self)):
         return _stock_save(self, *args, **kwargs)
     call = inspect.signature(_stock_save).bind(self, *args, **kwargs)
     state = call.arguments.get("state_dict")
     if not formats:
         with _described_as(self.config, None) if state is None else nullcontext():
             return _stock_save(self, *args, **kwargs)
-    format, layers = formats[0], _saveable_layers(self, formats)
-    _check_given_state(layers, state or {})
-    settings = config_of_layers(self, format, getattr(self.config, "quantization_config", None))
-    for warning in misreadings(self, format, layers, settings):
+    writing = Writing(self, formats)
+    _check_saveable(writing)
+    if state is not None:
+        _check_given_state(self, state)
+    settings = config_of_layers(writing, getattr(self.config, "quantization_config", None))
+    for warning in misreadings(writing, settings):
         warnings.warn(f"blockops: {warning}", stacklevel=2)
-    if format is not FP8 and split_experts.modules_in(self):
-        items = (self.state_dict() if state is None else state).items()
-        call.arguments["state_dict"] = {key: each for item in items for key, each in split_experts.split(*item).items()}
+    if writing.changes_state():
+        call.arguments["state_dict"] = writing.of_state(self.state_dict() if state is None else state)
     with _described_as(self.config, settings):
         result = _stock_save(*call.args, **call.kwargs)
     _warn_if_hidden(Path(call.arguments["save_directory"]))
@@ -57,34 +61,35 @@ def _is_described_in_vain(model: Any) -> bool:
     settings = vars(model.config).get("quantization_config")
     if not isinstance(settings, dict) or getattr(model, "hf_quantizer", None) is not None:
         return False
-    described = [settings.get(key) for key in ("quant_method", "format")]
-    is_ours = any(described == [*map(each.settings().get, ("quant_method", "format"))] for each in FORMATS.values())
+    is_compressed = settings.get("format") in (*PACKED, "float-quantized", "mixed-precision")
+    is_ours = settings.get("quant_method") in (("compressed-tensors",) if is_compressed else ("fp8", "mxfp4"))
     return is_ours and not any("weight_scale" in key or each.itemsize == 1 for key, each in model.state_dict().items())
 
 
-def _check_given_state(layers: dict[str, Any], state: dict[str, Any]) -> None:
-    for name, layer in layers.items():
-        dtypes = {"weight": None} | {key: each.dtype for key, each in layer.named_buffers(recurse=False)}
+def _check_given_state(model: torch.nn.Module, state: dict[str, Any]) -> None:
+    for name, layer in model.named_modules():
+        if not isinstance(layer, QuantizedModule):
+            continue
+        dtypes = {name: None, f"{name}.weight": None} | {
+            key: each.dtype for key, each in layer.named_buffers(name, False)
+        }
         for key, dtype in dtypes.items():
             # Scales of fp32 are read from any float.
-            if (given := state.get(f"{name}.{key}")) is not None and dtype not in (given.dtype, torch.float32):
-                raise ValueError(f"blockops: state_dict has {name}.{key} in {given.dtype}, but that layer is quantized")
+            if (given := state.get(key)) is not None and dtype not in (given.dtype, torch.float32):
+                raise ValueError(f"blockops: state_dict has {key} in {given.dtype}, but that layer is quantized")
+        if isinstance(layer, StackedLinear) and (lacking := dict(layer.named_buffers(name)).keys() - state.keys()):
+            raise ValueError(f"blockops: state_dict has no {min(lacking)}, and experts are saved whole")
 
 
-def _saveable_layers(model: Any, formats: list[Format]) -> dict[str, Any]:
+def _check_saveable(writing: Writing) -> None:
+    model = writing.model
     refusal = f"blockops: this {type(model).__name__} cannot be saved, since"
-    if len(formats) > 1:
-        names = " and ".join(format.name for format in formats)
-        raise ValueError(f"{refusal} it has layers in {names}, and a checkpoint has one format")
     if _holds_foreign_codes(model):
-        raise ValueError(f"{refusal} another library has quantized some of it, and a checkpoint has one format")
-    modules = dict(model.named_modules())
-    if wrapped := [name for name, module in modules.items() if is_adapter_wrapper(module)]:
+        raise ValueError(f"{refusal} another library has quantized some of it, which we cannot describe")
+    if wrapped := [name for name, module in model.named_modules() if is_adapter_wrapper(module)]:
         raise ValueError(f"{refusal} adapters wrap {listed(wrapped)}; save the PEFT model, or unload the adapters")
-    layers = {name: module for name, module in modules.items() if isinstance(module, formats[0].layer)}
-    if rearranged := sorted(layers.keys() - layers_stored_whole(model).keys()):
+    if rearranged := sorted(writing.formats.keys() - {*layers_stored_whole(model), *writing.names}):
         raise ValueError(f"{refusal} transformers would rearrange the codes of {listed(rearranged)}")
-    return layers
 
 
 def _holds_foreign_codes(model: torch.nn.Module) -> bool:

@@ -1,9 +1,10 @@
 """The tensors of a checkpoint, in one safetensors file or several."""
 
+import functools
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ class Shards:
         self.keys: dict[Path, list[str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}
+        self._open: Callable[[Path], Any] | None = None
         for path, listed in _listing(source).items():
             with _opened(path) as file:
                 held = file.keys()
@@ -48,10 +50,22 @@ class Shards:
         bits = re.search(r"\d+", self._dtypes[key])
         return math.prod(self.shapes[key]) * (int(bits[0]) if bits else 8) // 8
 
-    def read(self, key: str) -> Tensor:
-        """Return a copy on the CPU. The file is mapped anew each time, so that its pages do not pile up in memory."""
-        with _opened(self._paths[key]) as file:
-            tensor = file.get_tensor(key).clone()
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """For many small reads, each of which would parse a long header. Meanwhile the pages read stay in memory."""
+        outer = self._open
+        with ExitStack() as stack:
+            self._open = outer or functools.cache(lambda path: stack.enter_context(_opened(path)))
+            try:
+                yield
+            finally:
+                self._open = outer
+
+    def read(self, key: str, index: int | None = None) -> Tensor:
+        """Return a copy on the CPU of a tensor, or of one index of its first dimension."""
+        path = self._paths[key]
+        with nullcontext(self._open(path)) if self._open else _opened(path) as file:
+            tensor = (file.get_tensor(key) if index is None else file.get_slice(key)[index]).clone()
         if tensor.is_floating_point() and _holds_nan(tensor):
             raise ValueError(f"{self.describe(key)} holds NaN")
         return tensor
@@ -87,7 +101,7 @@ def _holds_nan(tensor: Tensor) -> bool:
     if tensor.dtype is torch.float8_e4m3fn:
         # The CPU's `isnan` would convert each value.
         return any((piece.view(torch.uint8) | 0x80).max() == 0xFF for piece in pieces)
-    return any(piece.isnan().any() for piece in pieces)
+    return any((piece.float() if tensor.itemsize == 1 else piece).isnan().any() for piece in pieces)
 
 
 def _listing(source: Source) -> dict[Path, set[str]]:

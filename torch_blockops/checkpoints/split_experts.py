@@ -1,4 +1,4 @@
-"""Llama 4's experts, which a compressed-tensors checkpoint holds as three linear layers each, and the model stacked."""
+"""Llama 4's plain experts, which a compressed-tensors checkpoint holds as three linear layers each."""
 
 import re
 from collections import defaultdict
@@ -6,12 +6,14 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from torch_blockops.quantization.experts import is_llama4_experts
+
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 _APART = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 def modules_in(model: torch.nn.Module) -> list[str]:
-    return [name for name, module in model.named_modules() if type(module).__name__ == "Llama4TextExperts"]
+    return [name for name, module in model.named_modules() if is_llama4_experts(module)]
 
 
 def split(key: str, tensor: Tensor) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ def parser() -> argparse.ArgumentParser:
     quantize.add_argument("model", metavar="MODEL", help=_MODEL)
     quantize.add_argument("out", metavar="OUT", type=Path, help="the folder to write, which must not exist")
     quantize.add_argument("--format", required=True, choices=FORMATS)
+    quantize.add_argument("--head", choices=FORMATS, help="a format for the head (default: leave it)")
     quantize.add_argument(
         "--skip",
         metavar="NAME",

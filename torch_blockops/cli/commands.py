@@ -13,9 +13,11 @@ _WORST_SHOWN = 5
 
 
 def run_quantize(options: Namespace, device: torch.device) -> None:
-    result = convert(options.model, options.out.expanduser(), options.format, options.skip, options.scale_rule, device)
+    out = options.out.expanduser()
+    result = convert(options.model, out, options.format, options.skip, options.scale_rule, device, options.head)
     before, after = result.bytes_before, result.bytes_after
-    print(f"Wrote {options.out}, with {len(result.errors)} layers in {options.format}.")
+    head = f", and the head in {options.head}" if options.head else ""
+    print(f"Wrote {options.out}, with {len(result.errors) - len(result.choice.head)} layers in {options.format}{head}.")
     print(f"Weights: {_size(before)} before, {_size(after)} after ({after / before:.0%}).")
     print(report.share_line(result.share))
     for line in report.reason_lines(result.choice.reasons):
@@ -27,8 +29,8 @@ def run_quantize(options: Namespace, device: torch.device) -> None:
         print(f"  {error:6.2%}  {name}")
     if result.choice.unfit:
         print(f"Left unquantized, since their width is not a multiple of {FORMATS[options.format].width_multiple}:")
-        for name, layer in result.choice.unfit.items():
-            print(f"  {layer.in_features:6}  {name}")
+        for name, width in result.choice.unfit.items():
+            print(f"  {width:6}  {name}")
     for warning in result.warnings:
         print(f"Warning: {warning}.")
 

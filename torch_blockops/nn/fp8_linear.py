@@ -57,10 +57,22 @@ class FP8Linear(QuantizedLinear):
     def forward(self, x: Tensor) -> Tensor:
         device = "cuda" if x.is_cuda else "cpu"
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        operands, bias = (*quantize_fp8(x, scale_layout="column"), self.weight, self.weight_scale_inv), self.bias
-        learns = x.requires_grad and torch.is_grad_enabled()
-        y = _StraightThrough.apply(x, *operands, dtype) if learns else fp8_linear(*operands, dtype=dtype)
+        y, bias = self._product(x, dtype), self.bias
         return y if bias is None else y + bias.to(dtype)
+
+    def _product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._blockwise_product(x, self.weight_scale_inv, dtype)
+
+    def _blockwise_product(self, x: Tensor, weight_scales: Tensor, dtype: torch.dtype) -> Tensor:
+        operands = *quantize_fp8(x, scale_layout="column"), self.weight, weight_scales
+        learns = x.requires_grad and torch.is_grad_enabled()
+        return _StraightThrough.apply(x, *operands, dtype) if learns else fp8_linear(*operands, dtype=dtype)
 
     def _decoded_weight(self, dtype: torch.dtype) -> Tensor:
         return dequantize_fp8(self.weight, self.weight_scale_inv, block="128x128", dtype=dtype)
+
+    @staticmethod
+    def _decoded_stack(dtype: torch.dtype, *buffers: Tensor) -> Tensor:
+        data, scales = buffers
+        # With a scale for each row, no block lies across two layers.
+        return dequantize_fp8(data, scales.repeat_interleave(BLOCK, 1)[:, : data.shape[1]], dtype=dtype)

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ class QuantizedModule(torch.nn.Module):
     """Its weights are held in buffers, which do not learn and keep their dtypes."""
 
     # A buffer that a user or a subclass adds is an ordinary one.
-    _weight_buffers: ClassVar[tuple[str, ...]]
+    _weight_buffers: tuple[str, ...]
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain `pickle` cannot load an FP8 tensor, so those travel as bytes."""

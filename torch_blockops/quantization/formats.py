@@ -1,18 +1,17 @@
 """The table of the formats that a model's layers can take."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 
+from torch_blockops.nn.channel_fp8_linear import ChannelFP8Linear
+from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.fp8_linear import FP8Linear
 from torch_blockops.nn.mxfp4_linear import MXFP4Linear
 from torch_blockops.nn.nvfp4_linear import NVFP4Linear
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import checks
-from torch_blockops.reference import fp8, mx, nvfp4
+from torch_blockops.reference import mx, nvfp4
 
 
 @dataclass(frozen=True)
@@ -25,52 +24,14 @@ class Format:
     scale_rules: tuple[str, ...]
     # If so, the layer's `from_linear` takes a `global_scale`.
     has_global_scale: bool
-    # Its `quantization_config`, but for the list of layers that are not quantized.
-    settings: Callable[[], dict[str, Any]]
 
 
-def _fp8_settings() -> dict[str, Any]:
-    return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [fp8.BLOCK, fp8.BLOCK]}
-
-
-def _packed_settings(name: str, strategy: str, block: int) -> dict[str, Any]:
-    weights = {
-        "num_bits": 4,
-        "type": "float",
-        "strategy": strategy,
-        "group_size": block,
-        "symmetric": True,
-        "dynamic": False,
-    }
-    if name == "mxfp4":
-        weights["scale_dtype"] = "torch.uint8"
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": None, "format": f"{name}-pack-quantized"}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": group["format"],
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-    }
-
-
-FP8 = Format("fp8", FP8Linear, 1, ("max",), False, _fp8_settings)
-NVFP4 = Format(
-    "nvfp4",
-    NVFP4Linear,
-    nvfp4.BLOCK,
-    ("mse", "max"),
-    True,
-    partial(_packed_settings, "nvfp4", "tensor_group", nvfp4.BLOCK),
-)
-MXFP4 = Format(
-    "mxfp4",
-    MXFP4Linear,
-    mx.BLOCK,
-    ("even", "floor", "rceil"),
-    False,
-    partial(_packed_settings, "mxfp4", "group", mx.BLOCK),
-)
+FP8 = Format("fp8", FP8Linear, 1, ("max",), False)
+NVFP4 = Format("nvfp4", NVFP4Linear, nvfp4.BLOCK, ("mse", "max"), True)
+MXFP4 = Format("mxfp4", MXFP4Linear, mx.BLOCK, ("even", "floor", "rceil"), False)
 FORMATS = {format.name: format for format in (FP8, NVFP4, MXFP4)}
+# Other libraries write this one. We read it and save it again, but do not make it.
+CHANNEL_FP8 = Format("fp8 by channel", ChannelFP8Linear, 1, (), False)
 
 
 def format_named(name: str, scale_rule: str | None) -> Format:
@@ -80,6 +41,18 @@ def format_named(name: str, scale_rule: str | None) -> Format:
     return FORMATS[name]
 
 
-def formats_in(model: torch.nn.Module) -> list[Format]:
-    classes = {type(module) for module in model.modules()}
-    return [format for format in FORMATS.values() if any(issubclass(each, format.layer) for each in classes)]
+def head_format_named(name: str | None) -> Format | None:
+    if name is None:
+        return None
+    checks.option("quantize", "head", name, tuple(FORMATS))
+    return FORMATS[name]
+
+
+def module_formats(model: torch.nn.Module) -> dict[str, Format]:
+    """The format of each quantized layer and of each module of quantized experts, under every name that it has."""
+    formats = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        layer = module.down_proj.layer_class if isinstance(module, QuantizedExperts) else type(module)
+        if format := next((each for each in (CHANNEL_FP8, *FORMATS.values()) if issubclass(layer, each.layer)), None):
+            formats[name] = format
+    return formats

@@ -9,9 +9,13 @@ from typing import Any
 import torch
 from torch.nn import Linear, Module
 
+from torch_blockops.checkpoints.expert_names import expert_names
 from torch_blockops.checkpoints.file_names import layers_stored_whole
+from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.quantization import _compat
+from torch_blockops.quantization.experts import expert_matrices, has_known_form, is_stacked_experts, stacked_weights
 from torch_blockops.quantization.formats import Format
+from torch_blockops.quantization.head import head_refusal, head_to_quantize
 from torch_blockops.quantization.siblings import joined_groups
 from torch_blockops.quantization.trial import try_layers
 from torch_blockops.quantization.weight_reads import read_by_additions, read_by_class
@@ -21,35 +25,62 @@ from torch_blockops.quantization.weight_reads import read_by_additions, read_by_
 class Choice:
     # A layer with several names is here under each.
     layers: dict[str, Linear]
-    # Those that would be chosen, if their width fitted the format.
-    unfit: dict[str, Linear]
-    # For each other `Linear` that was neither skipped nor outside the decoder, why it stays.
+    # The stock modules of stacked experts.
+    experts: dict[str, Module]
+    # Empty, unless it was asked for.
+    head: dict[str, Linear]
+    # That of each module in those three.
+    formats: dict[str, Format]
+    # Those that would be chosen, with the width that does not fit the format.
+    unfit: dict[str, int]
+    # For each other `Linear` or module of experts that was neither skipped nor outside the decoder, why it stays.
     reasons: dict[str, str]
-    # The groups of `layers` that share a global scale.
+    # The groups of `layers`, and of the experts' matrices, that share a global scale.
     joined: list[list[str]]
 
 
-def choose_layers(model: Any, format: Format, skip: list[str]) -> Choice:
+def choose_layers(model: Any, format: Format, skip: list[str], head_format: Format | None = None) -> Choice:
     candidates = _candidates(model, skip)
+    head = head_to_quantize(model, head_format, skip) if head_format else {}
     reasons: dict[Module, str] = {}
     for reason, rule in _RULES.items():
-        reasons = dict.fromkeys(rule(model), reason) | reasons
+        # A tied head is untied.
+        reasons = {each: reason for each in rule(model) if rule is not _tied or each not in head.values()} | reasons
     sharing_inputs, tried = [], set()
     for inner in _compat.outermost_pretrained_models(model):
-        if probed := set(inner.modules()).intersection(candidates.values()).difference(reasons):
+        if probed := set(inner.modules()).intersection((candidates | head).values()).difference(reasons):
             findings = try_layers(inner, probed)
-            reasons |= dict.fromkeys(findings.read, _READ) | dict.fromkeys(findings.routers, _ROUTES)
+            routers = findings.routers.difference(head.values())
+            reasons |= dict.fromkeys(findings.read, _READ) | dict.fromkeys(routers, _ROUTES)
             sharing_inputs += [layers for _, layers in findings.inputs.values() if len(layers) > 1]
             tried |= findings.called() if findings.every_step_ran else set()
     reasons = dict.fromkeys(_read_by_owners(model, tried), _READ) | reasons
-    wanted = {name: layer for name, layer in candidates.items() if layer not in reasons}
-    fitting = {name: layer for name, layer in wanted.items() if layer.in_features % format.width_multiple == 0}
-    names = {layer: name for name, layer in reversed(fitting.items())}
+    for name, layer in head.items():
+        if layer in reasons:
+            raise head_refusal(name, reasons[layer])
+    wanted = {name: module for name, module in candidates.items() if module not in reasons}
+    unfit = {name: width for name, each in wanted.items() for width in _widths(each) if width % format.width_multiple}
+    fitting = {name: module for name, module in wanted.items() if name not in unfit}
+    layers = {name: module for name, module in fitting.items() if isinstance(module, Linear)}
+    experts = {name: module for name, module in fitting.items() if name not in layers}
+    names = {layer: name for name, layer in reversed(layers.items())}
+    matrices = [matrix for item in experts.items() for matrix, _ in expert_matrices(*item)]
     return Choice(
-        layers=fitting,
-        unfit={name: layer for name, layer in wanted.items() if name not in fitting},
-        reasons={name: reasons[layer] for name, layer in candidates.items() if layer in reasons},
-        joined=joined_groups(fitting, ([names[each] for each in group if each in names] for group in sharing_inputs)),
+        layers=layers,
+        experts=experts,
+        head=head,
+        formats=dict.fromkeys(fitting, format) | dict.fromkeys(head, head_format or format),
+        unfit=unfit,
+        reasons={name: reasons[module] for name, module in candidates.items() if module in reasons},
+        joined=joined_groups(
+            [*layers, *matrices], ([names[each] for each in group if each in names] for group in sharing_inputs)
+        ),
+    )
+
+
+def _widths(module: Module) -> list[int]:
+    return (
+        [module.in_features] if isinstance(module, Linear) else [w.shape[-1] for w in stacked_weights(module).values()]
     )
 
 
@@ -62,7 +93,7 @@ def read_in_inference(model: Any, layers: set[Module]) -> set[Module]:
     return findings.read | (named - findings.called() if findings.every_step_ran else named)
 
 
-def _candidates(model: Any, skip: list[str]) -> dict[str, Linear]:
+def _candidates(model: Any, skip: list[str]) -> dict[str, Module]:
     def names(part: str, name: str) -> bool:
         return f".{part}." in f".{name}."
 
@@ -76,7 +107,8 @@ def _candidates(model: Any, skip: list[str]) -> dict[str, Linear]:
         if hasattr(each, "get_output_embeddings"):
             allowed.discard(each.get_output_embeddings())
     # A subclass may have another `forward`.
-    return {name: module for name, module in modules.items() if name and type(module) is Linear and module in allowed}
+    allowed = {module for module in allowed if type(module) is Linear or is_stacked_experts(module)}
+    return {name: module for name, module in modules.items() if name and module in allowed}
 
 
 def _adapters(model: Module) -> Iterator[Module]:
@@ -107,6 +139,8 @@ def _count_of_experts(name: str, module: Module) -> int | None:
         return None
     if isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
         return len(module)
+    if isinstance(module, QuantizedExperts):
+        return module.num_experts
     return next((len(parameter) for parameter in module.parameters() if parameter.ndim == 3), None)
 
 
@@ -138,8 +172,13 @@ def _unwrapped(module: Any) -> Module:
 
 def _rearranged_in_files(model: Module) -> Iterator[Module]:
     for inner in _compat.outermost_pretrained_models(model):
-        whole = layers_stored_whole(inner)
+        known = [name for name, each in inner.named_modules() if is_stacked_experts(each) and has_known_form(each)]
+        whole = {*layers_stored_whole(inner), *expert_names(inner, known)}
         yield from (module for name, module in inner.named_modules() if name not in whole)
+
+
+def _unknown_experts(model: Module) -> Iterator[Module]:
+    return (module for module in model.modules() if is_stacked_experts(module) and not has_known_form(module))
 
 
 _READ, _ROUTES = "other code reads its weight", "it is a router or a gate"
@@ -148,5 +187,6 @@ _RULES = {
     _ROUTES: _routers,
     "transformers keeps it in fp32": _kept_in_fp32,
     "it shares a parameter with another module": _tied,
+    "its experts are more than an MLP each": _unknown_experts,
     "transformers rearranges its weight in files": _rearranged_in_files,
 }

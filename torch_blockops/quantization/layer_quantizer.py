@@ -10,23 +10,31 @@ from torch_blockops.functional.nvfp4 import nvfp4_global_scale
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import checks
 from torch_blockops.quantization.formats import Format
+from torch_blockops.quantization.layer_choice import Choice
 
 
 class LayerQuantizer:
-    """The layers of each `joined` group share a global scale. `weight_of` gives a layer's weight on demand."""
+    """Takes the layers of a `Choice` and its experts' matrices, by name. `weight_of` gives a weight on demand.
+
+    `scale_rule` is that of `format`. A head in another format takes its default.
+    """
 
     def __init__(
-        self, format: Format, scale_rule: str | None, joined: list[list[str]], weight_of: Callable[[str], Tensor]
+        self, format: Format, scale_rule: str | None, choice: Choice, weight_of: Callable[[str], Tensor]
     ) -> None:
-        self._format, self._scale_rule, self._weight_of = format, scale_rule or format.scale_rules[0], weight_of
-        self._groups = {name: group for group in joined for name in group}
+        self._format, self._scale_rule, self._weight_of = format, scale_rule, weight_of
+        self._formats = choice.formats
+        self._groups = {name: group for group in choice.joined for name in group}
         self._global_scales: dict[str, Tensor] = {}
 
     def quantized(self, name: str, linear: torch.nn.Linear) -> QuantizedLinear:
         """`linear` is the layer called `name`, or some of its rows."""
-        from_linear: Callable[..., QuantizedLinear] = self._format.layer.from_linear
-        options: dict[str, Any] = {"scale_rule": self._scale_rule} if len(self._format.scale_rules) > 1 else {}
-        if self._format.has_global_scale:
+        format = self._formats.get(name, self._format)
+        from_linear: Callable[..., QuantizedLinear] = format.layer.from_linear
+        options: dict[str, Any] = {}
+        if len(format.scale_rules) > 1:
+            options["scale_rule"] = (self._scale_rule if format is self._format else None) or format.scale_rules[0]
+        if format.has_global_scale:
             options["global_scale"] = self._global_scale(name).to(linear.weight.device)
         return from_linear(linear, **options)
 
@@ -37,6 +45,12 @@ class LayerQuantizer:
             extremes = [each.float().cpu() for member in group for each in self._weight_of(member).aminmax()]
             self._global_scales |= dict.fromkeys(group, nvfp4_global_scale(torch.stack(extremes)))
         return self._global_scales[name]
+
+
+def linear_of(weight: Tensor) -> torch.nn.Linear:
+    linear = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(weight.contiguous(), requires_grad=False)
+    return linear
 
 
 def check_weight(name: str, weight: Tensor) -> None:

@@ -29,5 +29,5 @@ def small_share_warning(share: float) -> str | None:
         return None
     return (
         f"only {share:.1%} of the weights' bytes were quantized, which is under half; the rest are in embeddings, "
-        "stacked experts, parts outside the decoder, or layers that were skipped or must stay"
+        "parts outside the decoder, or layers that were skipped or must stay"
     )

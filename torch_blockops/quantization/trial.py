@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.quantized_linear import QuantizedLinear
+from torch_blockops.quantization.experts import is_stacked_experts
 from torch_blockops.quantization.hollow import HollowMode, hollow, hollow_copy, hollow_parameter, undisturbed
 
 _TOKENS = 4
@@ -65,7 +67,9 @@ def _train(model: Any, ids: Tensor) -> None:
 def _error_of(step: Any, model: Any, layers: Collection[torch.nn.Module], findings: Findings) -> Exception | None:
     mode = _Following(findings)
 
-    def probe(module: torch.nn.Module) -> _Probe | None:
+    def probe(module: torch.nn.Module) -> torch.nn.Module | None:
+        if isinstance(module, QuantizedExperts) or (module in layers and is_stacked_experts(module)):
+            return _ExpertsProbe(module, findings)
         return _Probe(module, mode) if module in layers or isinstance(module, QuantizedLinear) else None
 
     try:
@@ -118,3 +122,23 @@ class _Probe(torch.nn.Module):
         y = x.new_full((*x.shape[:-1], self.out_features), 0.01)
         self._mode.sources[id(y)] = y, self._stands_for[0]
         return y
+
+
+class _ExpertsProbe(torch.nn.Module):
+    """Like quantized experts, it has the stock module's plain attributes but not its weights."""
+
+    def __init__(self, experts: torch.nn.Module, findings: Findings) -> None:
+        super().__init__()
+        self._stands_for, self._findings = (experts,), findings
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._stands_for[0], name)
+        if isinstance(value, torch.nn.Parameter):
+            self._findings.read.update(self._stands_for)
+            return hollow_parameter(value)
+        if name not in vars(self._stands_for[0]):
+            raise AttributeError(f"quantized experts have no attribute {name!r}")
+        return value
+
+    def forward(self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None) -> Tensor:
+        return torch.full_like(hidden_states, 0.01)

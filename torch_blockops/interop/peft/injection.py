@@ -4,7 +4,8 @@ While PEFT chooses and wraps layers, a `torch.nn.Linear` without memory stands i
 just as on the 16-bit model, and makes its ordinary wrappers. The quantized layers then take their places in those.
 """
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.nn import Module
 from torch_blockops._compat import members
 from torch_blockops.interop.peft import _compat
 from torch_blockops.interop.peft.layers import activation_dtype, device_of, plain_linear
+from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization._compat import is_adapter_wrapper
 from torch_blockops.quantization.report import listed
@@ -27,14 +29,16 @@ _STANDS_FOR = "_blockops_stands_for"
 def inject(stock: Callable[..., Any], tuner: Any, model: Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if name and isinstance(module, QuantizedLinear)}
-    if not layers:
+    experts = {name: module for name, module in modules.items() if name and isinstance(module, QuantizedExperts)}
+    if not layers and not experts:
         return stock(tuner, model, adapter_name, *args, **kwargs)
     config, dtype = tuner.peft_config[adapter_name], activation_dtype(model)
     custom = _compat.custom_classes(config)
     layers = {name: layer for name, layer in layers.items() if not isinstance(layer, custom)}
-    stand_ins = {layer: _stand_in(layer, dtype) for layer in layers.values()}
+    stand_ins: dict[Module, Module] = {layer: _stand_in(layer, dtype) for layer in layers.values()}
+    stand_ins |= {each: _childless(each) for each in experts.values()}
     with _undone_on_error(model):
-        for name, layer in layers.items():
+        for name, layer in (layers | experts).items():
             model.set_submodule(name, stand_ins[layer])
         if method := _unsupported_method(config):
             names = [name.replace(".base_layer", "") for name in layers]
@@ -42,6 +46,7 @@ def inject(stock: Callable[..., Any], tuner: Any, model: Module, adapter_name: s
                 raise _refusal(method, targets)
         result = stock(tuner, model, adapter_name, *args, **kwargs)
         _check_wrappers(model, set(modules.values()))
+        _leave_experts(config, experts, model)
         for name, module in list(model.named_modules(remove_duplicate=False)):
             if _STANDS_FOR in vars(module):
                 model.set_submodule(name, vars(module)[_STANDS_FOR][0])
@@ -63,6 +68,32 @@ def _stand_in(layer: QuantizedLinear, dtype: torch.dtype) -> torch.nn.Linear:
     linear = plain_linear(layer, zero.expand(layer.out_features, layer.in_features))
     vars(linear)[_STANDS_FOR] = (layer,)
     return linear
+
+
+def _childless(experts: QuantizedExperts) -> Module:
+    """Targets such as `up_proj` would match the children, which the stock module does not have."""
+    stand_in = Module()
+    vars(stand_in)[_STANDS_FOR] = (experts,)
+    return stand_in
+
+
+def _leave_experts(config: Any, experts: dict[str, QuantizedExperts], model: Module) -> None:
+    """PEFT turns some targets into the experts' parameters, which are gone. A new adapter does without those."""
+
+    def matches(target: str, names: Iterable[str]) -> list[str]:
+        return [name for name in names if f".{name}".endswith(f".{target}")]
+
+    gone = [f"{name}.{parameter}" for name, each in experts.items() for parameter in each.form.parameters]
+    targets = getattr(config, "target_parameters", None) or ()
+    if not (missed := sorted({name for target in targets for name in matches(target, gone)})):
+        return
+    held = [name.replace(".base_layer", "") for name, _ in model.named_parameters()]
+    kept = [target for target in targets if matches(target, held) or not matches(target, gone)]
+    # An adapter for inference has been trained, and would lose a part.
+    if config.inference_mode and len(kept) < len(targets):
+        raise _refusal("this adapter", missed)
+    warnings.warn(f"blockops: these experts are quantized, and get no adapter: {listed(missed)}", stacklevel=2)
+    config.target_parameters = kept or None
 
 
 @contextmanager

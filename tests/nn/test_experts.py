@@ -1,0 +1,141 @@
+"""Quantized experts against each family's stock module, in fp64 with the decoded weights."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from stored_models import decoded_parameters, names_of, with_parameters
+from tiny_families import tiny_family
+from tiny_models import relative_error, token_ids
+
+import torch_blockops as ops
+from torch_blockops.nn.experts import QuantizedExperts
+
+COUNT, WIDTH, IDS = 4, 128, token_ids("cpu")
+# The usual form, one that is transposed, interleaved and biased, one with GELU, and one without a gate.
+FAMILIES = "qwen3_moe", "gpt_oss", "gemma4_text", "nemotron_h"
+
+
+@functools.cache
+def built(family, format):
+    original = tiny_family(family)
+    model = ops.quantize(copy.deepcopy(original), format)
+    exact = with_parameters(copy.deepcopy(original).double(), decoded_parameters(model, original))
+    exact.set_experts_implementation("eager")
+    return model, exact.requires_grad_(False)
+
+
+def pair(family="gpt_oss", format="nvfp4", device="cpu"):
+    name = names_of(built(family, format)[0], QuantizedExperts)[0]
+    ours, exact = (copy.deepcopy(each.get_submodule(name)) for each in built(family, format))
+    return ours.to(device), exact
+
+
+def routing(tokens):
+    weights, index = torch.rand(tokens, COUNT).topk(2)
+    return torch.randn(tokens, WIDTH), index, weights
+
+
+def results(experts, x, index, weights, device="cpu", dtype=torch.float64):
+    """The output, and the gradients of the input and of the routing weights."""
+    x, weights = (each.to(device, dtype).requires_grad_() for each in (x.detach(), weights.detach()))
+    y = experts(x, index.to(device), weights)
+    return [each.cpu() for each in (y, *torch.autograd.grad(y, (x, weights), y.detach().cos()))]
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8"])
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_outputs_and_gradients(family, format, tokens, device):
+    (ours, exact), inputs = pair(family, format, device), routing(tokens)
+    assert max(map(relative_error, results(ours, *inputs, device, torch.float32), results(exact, *inputs))) < 1e-5
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bf16(tokens, autocast, device):
+    (ours, exact), inputs, dtype = pair(device=device), routing(tokens), torch.float32 if autocast else torch.bfloat16
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        actual = results(ours.to(dtype), *inputs, device, dtype)
+    assert actual[0].dtype is dtype and max(map(relative_error, actual, results(exact, *inputs))) < 0.03
+
+
+def test_all_tokens_on_one_expert_and_no_tokens(device):
+    (ours, exact), (x, index, weights) = pair(device=device), routing(20)
+    inputs = x, torch.full_like(index[:, :1], 2), weights[:, :1]
+    assert max(map(relative_error, results(ours, *inputs, device, torch.float32), results(exact, *inputs))) < 1e-5
+    assert results(ours, x[:0], index[:0], weights[:0], device, torch.float32)[0].shape == (0, WIDTH)
+
+
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_an_index_out_of_range_adds_nothing(tokens, device):
+    (ours, exact), (x, index, weights) = pair(device=device), routing(tokens)
+    absent = torch.tensor([[-1], [COUNT + 3]]).repeat(tokens // 2, 1)
+    inputs = x, torch.cat([index[:, :1], absent], 1), weights
+    y, grad_x, grad_weights = results(ours, *inputs, device, torch.float32)
+    assert (
+        max(map(relative_error, (y, grad_x, grad_weights[:, :1]), results(exact, x, index[:, :1], weights[:, :1])))
+        < 1e-5
+    )
+    assert not grad_weights[:, 1].any()
+
+
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_a_nan_token_leaves_the_others(tokens, device):
+    (ours, exact), (x, index, weights) = pair(device=device), routing(tokens)
+    x[0, 7] = torch.nan
+    y = results(ours, x, index, weights, device, torch.float32)[0]
+    assert y[0].isnan().all() and relative_error(y[1:], results(exact, x[1:], index[1:], weights[1:])[0]) < 1e-5
+
+
+@pytest.mark.gpu
+def test_one_cuda_graph_serves_any_routing():
+    (ours, exact), held, inputs = pair(device="cuda"), [each.cuda() for each in routing(8)], routing(8)
+    with torch.no_grad():
+        ours(*held)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = ours(*held)
+    for tensor, values in zip(held, inputs, strict=True):
+        tensor.copy_(values)
+    graph.replay()
+    assert relative_error(y.cpu(), results(exact, *inputs)[0]) < 1e-5
+
+
+def test_no_decoded_weight_is_saved_and_the_gradient_follows_functional_call():
+    (ours, exact), inputs, saved = pair(), routing(9), []
+    blank = copy.deepcopy(ours)
+    for buffer in blank.buffers():
+        buffer.view(torch.uint8).zero_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        actual = results(
+            lambda *args: torch.func.functional_call(blank, ours.state_dict(), args), *inputs, dtype=torch.float32
+        )
+    assert max(map(relative_error, actual, results(exact, *inputs))) < 1e-5
+    assert max(each.numel() for each in saved if each.itemsize > 1) < WIDTH * WIDTH
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "gpt_oss"])
+def test_copies_pickles_and_generation(family):
+    model, exact = built(family, "nvfp4")
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(other(IDS).logits, model(IDS).logits)
+    assert torch.equal(model.generate(IDS, max_new_tokens=3), exact.generate(IDS, max_new_tokens=3))
+
+
+def test_compiled():
+    (ours, exact), inputs = pair(), routing(2)
+    torch._dynamo.reset()
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    assert max(map(relative_error, results(compiled, *inputs, dtype=torch.float32), results(exact, *inputs))) < 1e-5
+
+
+def test_a_state_with_plain_experts_brings_them_back():
+    """Release 0.1.0 left the experts. A state that is not quantized at all is refused."""
+    original = tiny_family("gpt_oss")
+    earlier, model = (ops.quantize(copy.deepcopy(original), "nvfp4", skip=skip) for skip in (["experts"], []))
+    with pytest.raises(RuntimeError, match="these experts are quantized"):
+        model.load_state_dict(original.state_dict(), strict=False)
+    model.load_state_dict(earlier.state_dict())
+    assert not names_of(model, QuantizedExperts) and torch.equal(model(IDS).logits, earlier(IDS).logits)

@@ -1,0 +1,123 @@
+"""Turns a checkpoint's quantized experts into our module, whether it holds each apart or all of them stacked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_blockops.checkpoints.expert_names import ExpertNames
+from torch_blockops.checkpoints.layouts import CALIBRATION_SUFFIXES, FileLayout
+from torch_blockops.checkpoints.shards import Shards
+from torch_blockops.checkpoints.stored_layers import checked_layer, layout_of, read_layer
+from torch_blockops.nn.expert_form import ExpertForm
+from torch_blockops.nn.experts import QuantizedExperts
+from torch_blockops.nn.quantized_linear import QuantizedLinear
+from torch_blockops.quantization.experts import expert_matrices, quantized_experts, stacked_weights
+from torch_blockops.quantization.formats import FP8
+from torch_blockops.reference.fp8 import BLOCK
+
+
+@dataclass(frozen=True)
+class StoredExperts:
+    name: str
+    # The stock module, for its sizes.
+    plain: torch.nn.Module
+    # Each matrix or, if they are stacked, each parameter: its name in the files, and its layout.
+    parts: dict[str, tuple[str, FileLayout]]
+    are_stacked: bool
+
+    def keys(self) -> set[str]:
+        """With those of the calibration that may lie beside stacked ones."""
+        if not self.are_stacked:
+            return {f"{stored}.{each}" for stored, layout in self.parts.values() for each in layout.suffixes.values()}
+        own = {layout.stacked_key(stored, each) for stored, layout in self.parts.values() for each in layout.suffixes}
+        return own | {f"{stored}_{each}" for stored, _ in self.parts.values() for each in CALIBRATION_SUFFIXES}
+
+    def read(self, shards: Shards) -> QuantizedExperts:
+        """Return the module on the CPU, with the biases of `plain`."""
+        with shards.kept_open():
+            layers = self._stacked(shards) if self.are_stacked else self._apart(shards)
+        if len(kinds := {type(layer).__name__ for layer in layers.values()}) > 1:
+            raise ValueError(f"{shards.folder} has the experts of {self.name} in several formats: {sorted(kinds)}")
+        return quantized_experts(self.name, self.plain, lambda name, _: layers[name])
+
+    def _apart(self, shards: Shards) -> dict[str, QuantizedLinear]:
+        shapes = {name: matrix.shape for name, matrix in expert_matrices(self.name, self.plain)}
+        return {name: read_layer(shards, layout, stored, shapes[name]) for name, (stored, layout) in self.parts.items()}
+
+    def _stacked(self, shards: Shards) -> dict[str, QuantizedLinear]:
+        layers, weights = {}, stacked_weights(self.plain)
+        for parameter, (stored, layout) in self.parts.items():
+            places = {buffer: shards.describe(layout.stacked_key(stored, buffer)) for buffer in layout.suffixes}
+            for projection, stacks in _projections(shards, layout, stored, self.plain, parameter).items():
+                for index, matrix in enumerate(weights[projection]):
+                    tensors = {buffer: stack[index] for buffer, stack in stacks.items()}
+                    layer = checked_layer(layout, matrix.shape, tensors, places.__getitem__)
+                    layers[f"{self.name}.{index}.{projection}"] = layer
+        return layers
+
+
+def find_experts(
+    shards: Shards,
+    layouts: Sequence[FileLayout],
+    owners: dict[str, set[str]],
+    name: str,
+    plain: torch.nn.Module,
+    names: ExpertNames,
+) -> StoredExperts | None:
+    """Return None if the files do not hold these experts quantized. `owners` is from `quantized_owners`."""
+    parts = {}
+    if apart := names.apart(owners):
+        for matrix, _ in expert_matrices(name, plain):
+            index, projection = matrix.split(".")[-2:]
+            if (stored := f"{apart[0]}.{index}.{apart[1][projection]}") not in owners:
+                raise ValueError(f"{shards.folder} has other experts quantized, but no quantized {stored}")
+            if "bias" in owners[stored]:
+                raise ValueError(f"{shards.describe(f'{stored}.bias')} cannot be read; the biases must be stacked")
+            parts[matrix] = stored, layout_of(shards, layouts, stored, owners[stored])
+        return StoredExperts(name, plain, parts, False)
+    for parameter, candidates in names.parameters.items():
+        for stored in candidates:
+            keys = [[layout.stacked_key(stored, buffer) for buffer in layout.suffixes] for layout in layouts]
+            if whole := [layout for layout, each in zip(layouts, keys, strict=True) if all(k in shards for k in each)]:
+                parts[parameter] = stored, max(whole, key=lambda layout: len(layout.suffixes))
+            elif begun := [each for each in keys if any(k in shards and shards.holds_codes(k) for k in each)]:
+                raise ValueError(f"{shards.folder} has no tensor {next(k for k in begun[0] if k not in shards)}")
+    if parts and (plain_ones := names.parameters.keys() - parts.keys()):
+        raise ValueError(f"{shards.folder} has {name} quantized, but for its {min(plain_ones)}, which cannot be read")
+    return StoredExperts(name, plain, parts, True) if parts else None
+
+
+def _projections(
+    shards: Shards, layout: FileLayout, stored: str, plain: torch.nn.Module, parameter: str
+) -> dict[str, dict[str, Tensor]]:
+    """For each projection in a stacked parameter, its tensors, with a first dimension for the experts."""
+    form, weight = ExpertForm.of(plain), plain.get_parameter(parameter)
+    projections, (count, outputs, _) = form.parameters[parameter], (weight.mT if form.is_transposed else weight).shape
+    keys = {buffer: layout.stacked_key(stored, buffer) for buffer in layout.suffixes}
+    codes = shards.shapes[next(iter(keys.values()))]
+    # Files follow the model, unless the shape shows otherwise. Where half of K is N, FP4 codes fit both ways.
+    fits = [len(codes) == 3 and codes[dim] == outputs for dim in (1, 2)]
+    is_transposed = fits[1] and (form.is_transposed or not fits[0])
+    result: dict[str, dict[str, Tensor]] = {projection: {} for projection in projections}
+    for position, (buffer, key) in enumerate(keys.items()):
+        tensor = shards.read(key)
+        tensor = tensor.flatten(2) if layout.has_block_dimension and tensor.ndim == 4 else tensor
+        if position and tensor.numel() in (1, count, count * len(projections)):
+            # One scale for all, for each expert, or for each of its projections.
+            table = tensor.reshape(1 if tensor.numel() == 1 else count, -1).expand(count, len(projections))
+            pieces = dict(zip(projections, table.unbind(1), strict=True))
+        elif tensor.ndim == 3 and len(tensor) == count:
+            tensor = tensor.mT if is_transposed else tensor
+            is_by_block = layout.format is FP8 and tensor.shape[1] != outputs and position > 0
+            if is_by_block and len(projections) > 1 and (form.is_interleaved or outputs % (2 * BLOCK)):
+                raise ValueError(f"{shards.describe(key)} has blocks that lie across gate and up, which cannot be read")
+            if tensor.shape[1] % len(projections):
+                raise ValueError(f"{shards.describe(key)} has shape {list(shards.shapes[key])}, which has no halves")
+            pieces = form.split(parameter, tensor)
+        else:
+            raise ValueError(f"{shards.describe(key)} has shape {list(shards.shapes[key])}, for {count} experts")
+        for projection, piece in pieces.items():
+            result[projection][buffer] = piece
+    return result
