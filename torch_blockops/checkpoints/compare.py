@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from torch_blockops.checkpoints.files import first_line, read_json
 from torch_blockops.checkpoints.load import load
 from torch_blockops.checkpoints.source import Source
+from torch_blockops.checkpoints.tokenizing import read_text, read_tokenizer, start_tokens
 
 # A window's logits are widened this many rows at a time.
 _ROWS = 128
@@ -76,22 +76,8 @@ def _load_language_model(name: str, device: torch.device, dtype: torch.dtype | N
 
 def _tokenize(folder: Path, path: Path) -> tuple[list[int], list[int]]:
     """Return the token that the tokenizer starts a text with, if it has one, and those of the file."""
-    from transformers import AutoTokenizer
-
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from error
-    # The tokenizer reads this file too, and would get the blame for it.
-    read_json(folder / "config.json")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    # The Rust library raises plain `Exception`.
-    except Exception as error:
-        raise ValueError(f"{folder} has no tokenizer that can be read: {first_line(error)}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{folder} has no tokenizer that can be read: its vocabulary is missing")
+    text, tokenizer = read_text(path), read_tokenizer(folder)
     tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     if len(tokens) < 2:
         raise ValueError(f"{path} is too short: it must hold at least 2 tokens")
-    return [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id], tokens
+    return start_tokens(tokenizer), tokens

@@ -1,10 +1,11 @@
 """Quantizes a checkpoint into a new folder, a shard at a time."""
 
+import functools
 import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from torch_blockops.calibration.fit import HEADROOM
 from torch_blockops.checkpoints.assembly import adapter_warnings, check_whole
+from torch_blockops.checkpoints.calibrating import FittedLayers
+from torch_blockops.checkpoints.calibration_text import CalibrationText
 from torch_blockops.checkpoints.companions import companion_files, left_behind
 from torch_blockops.checkpoints.description import quantization_config
 from torch_blockops.checkpoints.files import read_json, write_json
@@ -46,6 +50,7 @@ class Conversion:
     choice: Choice
     # The share of the source's bytes that the quantized layers held.
     share: float
+    calibration_tokens: int
     not_copied: list[str]
     warnings: list[str]
 
@@ -58,6 +63,7 @@ def convert(
     scale_rule: str | None,
     device: torch.device,
     head: str | None = None,
+    text: CalibrationText | None = None,
 ) -> Conversion:
     kind, head_kind = format_named(format, scale_rule), head_format_named(head)
     _refuse_existing(out)
@@ -76,14 +82,24 @@ def convert(
         warnings.append(f"{type(skeleton).__name__} has no place for these tensors: {report.listed(unused)}")
     warnings += adapter_warnings(source)
     config = _config(folder, shards, weights, writing, choice)
-    quantizer = LayerQuantizer(kind, scale_rule, choice, lambda name: weights[name].read(shards))
+    quantizer = LayerQuantizer(
+        kind, scale_rule, choice, functools.partial(_checked_weight, shards, weights), HEADROOM if text else 1
+    )
     not_copied = left_behind(folder, [*companions, *shards.keys, *folder.glob("*.index.json")])
+    tokens = 0
     with _appearing_whole(out) as partial:
         for path in companions:
             (copy := partial / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
         write_json(partial / "config.json", config)
-        errors = _write_shards(shards, partial, quantizer, weights, writing, device)
+        state_of = functools.partial(_rounded, quantizer, device)
+        if text:
+            scratch = partial.parent
+            ids = text.batches(skeleton, folder, lambda: _rounded_copy(model, scratch / "writer", device), device)
+            fitted = FittedLayers(scratch, quantizer)
+            warnings += report.plain_rounding_warnings(fitted.fit(skeleton, source, shards, choice, ids, device))
+            state_of, tokens = functools.partial(_fitted, fitted), sum(map(torch.numel, ids))
+        errors = _write_shards(shards, partial, state_of, weights, writing)
     share = sum(map(shards.nbytes, replaced_keys(weights))) / sum(map(shards.nbytes, shards.shapes))
     warnings += filter(None, [report.small_share_warning(share)])
     return Conversion(
@@ -92,6 +108,7 @@ def convert(
         errors=errors,
         choice=choice,
         share=share,
+        calibration_tokens=tokens,
         not_copied=not_copied,
         warnings=warnings + misreadings(writing, config["quantization_config"]),
     )
@@ -112,10 +129,9 @@ def _config(
 def _write_shards(
     shards: Shards,
     folder: Path,
-    quantizer: LayerQuantizer,
+    state_of: Callable[[str, Tensor], tuple[dict[str, Tensor], float]],
     weights: dict[str, StoredWeight],
     writing: Writing,
-    device: torch.device,
 ) -> dict[str, float]:
     writer, errors, replaced = ShardWriter(folder, len(shards.keys)), {}, replaced_keys(weights)
     held_by = defaultdict(list)
@@ -127,8 +143,7 @@ def _write_shards(
             for key in keys:
                 states = {}
                 for name in held_by[key]:
-                    check_weight(shards.describe(key), matrix := weights[name].read(shards))
-                    states[weights[name]], errors[name] = _quantized(quantizer, name, matrix, device)
+                    states[weights[name]], errors[name] = state_of(name, _checked_weight(shards, weights, name))
                 tensors |= _as_written(writing, states)
                 if key not in replaced:
                     tensors |= writing.of_plain(key, shards.read(key))
@@ -153,8 +168,23 @@ def _as_written(writing: Writing, states: dict[StoredWeight, dict[str, Tensor]])
     return writing.of_experts(first.module, first.parameter, first.stored, projections)
 
 
-def _quantized(
-    quantizer: LayerQuantizer, name: str, weight: Tensor, device: torch.device
+def _checked_weight(shards: Shards, weights: dict[str, StoredWeight], name: str) -> Tensor:
+    check_weight(shards.describe(weights[name].key), weight := weights[name].read(shards))
+    return weight
+
+
+def _rounded_copy(model: str, out: Path, device: torch.device) -> Path:
+    convert(model, out, "nvfp4", [], None, device)
+    return out
+
+
+def _fitted(fitted: FittedLayers, name: str, weight: Tensor) -> tuple[dict[str, Tensor], float]:
+    layer, norm = fitted.layer(name, linear_of(weight)), weight.norm(dtype=torch.float32).item()
+    return layer.state_dict(), layer._decoded_weight(torch.float32).sub_(weight).norm().item() / norm if norm else 0.0
+
+
+def _rounded(
+    quantizer: LayerQuantizer, device: torch.device, name: str, weight: Tensor
 ) -> tuple[dict[str, Tensor], float]:
     """Return the layer's tensors, on the CPU, and its relative error."""
     states, squared_error, squared_norm = [], 0.0, 0.0
@@ -178,7 +208,10 @@ def _refuse_existing(out: Path) -> None:
 
 @contextmanager
 def _appearing_whole(out: Path) -> Iterator[Path]:
-    """Yield a folder that becomes `out` if the block ends well, and is removed if it does not."""
+    """Yield a folder that becomes `out` if the block ends well, and is removed if it does not.
+
+    Its parent is scratch space, which is removed in either case.
+    """
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".blockops-", dir=out.parent) as scratch:
         # The scratch folder itself is private to its owner, which `out` should not be.

@@ -1,9 +1,12 @@
 import argparse
+import functools
 from pathlib import Path
 
 import torch
 
 from torch_blockops import __version__
+from torch_blockops.calibration.fit import FEWEST_TOKENS
+from torch_blockops.checkpoints.calibration_text import TOKENS_READ, TOKENS_WRITTEN
 from torch_blockops.cli import generate
 from torch_blockops.quantization.formats import FORMATS, MXFP4, NVFP4
 
@@ -29,7 +32,22 @@ def parser() -> argparse.ArgumentParser:
         default=[],
         help="layers to leave, each by whole parts of its dotted name, such as down_proj or layers.0",
     )
+    rounding = quantize.add_mutually_exclusive_group()
+    rounding.add_argument(
+        "--calibrate",
+        metavar="FILE",
+        nargs="?",
+        type=Path,
+        const=True,
+        help="fit the weights on UTF-8 text, on a .jsonl of text or messages, or on text that the model writes",
+    )
     quantize.add_argument(
+        "--calibration-tokens",
+        metavar="TOKENS",
+        type=functools.partial(_count, FEWEST_TOKENS),
+        help=f"the most to read (default: {TOKENS_READ}), or how many to write (default: {TOKENS_WRITTEN})",
+    )
+    rounding.add_argument(
         "--scale-rule",
         choices=NVFP4.scale_rules + MXFP4.scale_rules,
         help="for nvfp4 (default: mse) or mxfp4 (default: even)",
@@ -41,7 +59,11 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("quantized", metavar="QUANTIZED", help="the model to measure, given in the same way")
     compare.add_argument("--text", metavar="FILE", required=True, type=Path, help="UTF-8 text, all of which is used")
     compare.add_argument(
-        "--context", metavar="TOKENS", type=_context, default=2048, help="a window's length (default: 2048)"
+        "--context",
+        metavar="TOKENS",
+        type=functools.partial(_count, 2),
+        default=2048,
+        help="a window's length (default: 2048)",
     )
     compare.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: that of MODEL")
 
@@ -50,9 +72,9 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _context(text: str) -> int:
-    if not text.isdecimal() or int(text) < 2:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 2")
+def _count(least: int, text: str) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
     return int(text)
 
 

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 import torch
 
+from torch_blockops.checkpoints.calibration_text import CalibrationText
 from torch_blockops.checkpoints.compare import compare
 from torch_blockops.checkpoints.convert import convert
 from torch_blockops.quantization import report
@@ -14,11 +15,14 @@ _WORST_SHOWN = 5
 
 def run_quantize(options: Namespace, device: torch.device) -> None:
     out = options.out.expanduser()
-    result = convert(options.model, out, options.format, options.skip, options.scale_rule, device, options.head)
+    text = _calibration_text(options)
+    result = convert(options.model, out, options.format, options.skip, options.scale_rule, device, options.head, text)
     before, after = result.bytes_before, result.bytes_after
     head = f", and the head in {options.head}" if options.head else ""
     print(f"Wrote {options.out}, with {len(result.errors) - len(result.choice.head)} layers in {options.format}{head}.")
     print(f"Weights: {_size(before)} before, {_size(after)} after ({after / before:.0%}).")
+    if text:
+        print(f"Calibrated on {result.calibration_tokens} tokens.")
     print(report.share_line(result.share))
     for line in report.reason_lines(result.choice.reasons):
         print(line)
@@ -33,6 +37,15 @@ def run_quantize(options: Namespace, device: torch.device) -> None:
             print(f"  {width:6}  {name}")
     for warning in result.warnings:
         print(f"Warning: {warning}.")
+
+
+def _calibration_text(options: Namespace) -> CalibrationText | None:
+    if options.calibrate is None:
+        if options.calibration_tokens:
+            raise ValueError("--calibration-tokens needs --calibrate")
+        return None
+    file = None if options.calibrate is True else options.calibrate.expanduser()
+    return CalibrationText(file, options.calibration_tokens)
 
 
 def run_compare(options: Namespace, device: torch.device) -> None:

@@ -26,7 +26,7 @@ def hollow(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return constant if math.prod(shape) > _LARGE else constant.clone(memory_format=torch.contiguous_format)
 
 
-def _is_hollow(value: Any) -> bool:
+def is_hollow(value: Any) -> bool:
     return isinstance(value, Tensor) and value.numel() > _LARGE and value.untyped_storage().nbytes() == value.itemsize
 
 
@@ -39,7 +39,7 @@ class HollowMode(_compat.TorchDispatchMode):
         if _compat.schema_of(func).is_mutable and isinstance(first, Tensor) and torch.Tag.inplace_view not in func.tags:
             if first.is_floating_point() and first.numel() > _LARGE:
                 return first
-        elif not func.is_view and any(map(_is_hollow, _compat.tree_leaves((args, kwargs)))):
+        elif not func.is_view and any(map(is_hollow, _compat.tree_leaves((args, kwargs)))):
             args, kwargs = _compat.tree_map_only(Tensor, partial(torch.empty_like, device="meta"), (args, kwargs))
             shapes = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
             return _compat.tree_map_only(Tensor, lambda each: hollow(each.shape, each.dtype), shapes)

@@ -38,6 +38,10 @@ class Choice:
     # The groups of `layers`, and of the experts' matrices, that share a global scale.
     joined: list[list[str]]
 
+    @property
+    def modules(self) -> dict[str, Module]:
+        return {**self.layers, **self.experts, **self.head}
+
 
 def choose_layers(model: Any, format: Format, skip: list[str], head_format: Format | None = None) -> Choice:
     candidates = _candidates(model, skip)

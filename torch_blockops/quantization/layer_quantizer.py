@@ -16,34 +16,43 @@ from torch_blockops.quantization.layer_choice import Choice
 class LayerQuantizer:
     """Takes the layers of a `Choice` and its experts' matrices, by name. `weight_of` gives a weight on demand.
 
-    `scale_rule` is that of `format`. A head in another format takes its default.
+    `scale_rule` is that of `format`. A head in another format takes its default. Global scales are multiplied by
+    `headroom`, so that the largest blocks can still take larger scales.
     """
 
     def __init__(
-        self, format: Format, scale_rule: str | None, choice: Choice, weight_of: Callable[[str], Tensor]
+        self,
+        format: Format,
+        scale_rule: str | None,
+        choice: Choice,
+        weight_of: Callable[[str], Tensor],
+        headroom: int = 1,
     ) -> None:
         self._format, self._scale_rule, self._weight_of = format, scale_rule, weight_of
-        self._formats = choice.formats
+        self._formats, self._headroom = choice.formats, headroom
         self._groups = {name: group for group in choice.joined for name in group}
         self._global_scales: dict[str, Tensor] = {}
 
     def quantized(self, name: str, linear: torch.nn.Linear) -> QuantizedLinear:
         """`linear` is the layer called `name`, or some of its rows."""
-        format = self._formats.get(name, self._format)
+        format = self.format_of(name)
         from_linear: Callable[..., QuantizedLinear] = format.layer.from_linear
         options: dict[str, Any] = {}
         if len(format.scale_rules) > 1:
             options["scale_rule"] = (self._scale_rule if format is self._format else None) or format.scale_rules[0]
         if format.has_global_scale:
-            options["global_scale"] = self._global_scale(name).to(linear.weight.device)
+            options["global_scale"] = self.global_scale(name).to(linear.weight.device)
         return from_linear(linear, **options)
 
-    def _global_scale(self, name: str) -> Tensor:
+    def format_of(self, name: str) -> Format:
+        return self._formats.get(name, self._format)
+
+    def global_scale(self, name: str) -> Tensor:
         if name not in self._global_scales:
             group = self._groups.get(name, [name])
             # Not the largest of their own scales, since that of a weight of zeros is 1.
             extremes = [each.float().cpu() for member in group for each in self._weight_of(member).aminmax()]
-            self._global_scales |= dict.fromkeys(group, nvfp4_global_scale(torch.stack(extremes)))
+            self._global_scales |= dict.fromkeys(group, nvfp4_global_scale(torch.stack(extremes)) * self._headroom)
         return self._global_scales[name]
 
 

@@ -1,13 +1,16 @@
 import logging
 import warnings
-from collections.abc import Collection, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from torch_blockops._compat import has_any_hooks, members
+from torch_blockops.calibration.batches import Batch, checked_batches
+from torch_blockops.calibration.calibrate import calibrate
+from torch_blockops.calibration.fit import HEADROOM
 from torch_blockops.checkpoints.description import record_in_config
 from torch_blockops.models.originals import has_original_forward
 from torch_blockops.nn.expert_form import ExpertForm
@@ -23,12 +26,19 @@ from torch_blockops.quantization.layer_choice import Choice, choose_layers
 from torch_blockops.quantization.layer_quantizer import LayerQuantizer, check_weight, linear_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+_LayerOf = Callable[[str, torch.nn.Linear], QuantizedLinear]
 
 _log = logging.getLogger("torch_blockops.quantization")
 
 
 def quantize(
-    model: Model, format: str, *, skip: Iterable[str] = (), scale_rule: str | None = None, head: str | None = None
+    model: Model,
+    format: str,
+    *,
+    skip: Iterable[str] = (),
+    scale_rule: str | None = None,
+    head: str | None = None,
+    calibration: Iterable[Tensor | Mapping[str, Any]] | None = None,
 ) -> Model:
     """Replace the linear layers and experts of a model's decoder by quantized ones, freeze it, and return it.
 
@@ -41,9 +51,14 @@ def quantize(
         skip: more to leave, each by a part of its dotted name, such as `"down_proj"`, `"layers.0"` or `"experts"`.
         scale_rule: that of `quantize_nvfp4` (`"mse"` by default) or `quantize_mxfp4` (`"even"`). FP8 has only `"max"`.
         head: a format for the head. An embedding that was tied to it keeps its values.
+        calibration: batches of token ids, or of the model's keywords. The weights are then fitted so that the model's
+            outputs on these change least, which takes the place of a `scale_rule`.
     """
     checks.module("quantize", model)
     kind, present = format_named(format, scale_rule), module_formats(model)
+    if calibration is not None and scale_rule is not None:
+        raise checks.bad_value("quantize", "scale_rule", scale_rule, "None, since calibration chooses the scales")
+    batches = None if calibration is None else checked_batches(model, calibration)
     choice = choose_layers(model, kind, [skip] if isinstance(skip, str) else list(skip), head_format_named(head))
     if not choice.formats and not present:
         which = f"whose in_features is a multiple of {kind.width_multiple}" if choice.unfit else "in it to quantize"
@@ -54,7 +69,9 @@ def quantize(
     weights = _checked_weights(choice)
     # Warnings may be errors, and all layers are made before any is put in, so an error leaves the model as it was.
     _report(model, kind, choice)
-    _put_in(model, choice, _made(choice, LayerQuantizer(kind, scale_rule, choice, weights.__getitem__)))
+    quantizer = LayerQuantizer(kind, scale_rule, choice, weights.__getitem__, 1 if batches is None else HEADROOM)
+    layer_of = quantizer.quantized if batches is None else _calibrated(model, choice, batches, quantizer)
+    _put_in(model, choice, _made(choice, layer_of))
     if choice.reasons and not present:
         model.register_load_state_dict_pre_hook(decode_for_plain_layers)
     if choice.experts:
@@ -77,17 +94,26 @@ def _checked_weights(choice: Choice) -> dict[str, Tensor]:
     return weights
 
 
-def _made(choice: Choice, quantizer: LayerQuantizer) -> dict[Module, Module]:
+def _calibrated(model: Module, choice: Choice, batches: list[Batch], quantizer: LayerQuantizer) -> _LayerOf:
+    layers: dict[str, QuantizedLinear] = {}
+    if choice.formats:
+        plain = calibrate(
+            model, choice.modules, batches, quantizer, layers.__setitem__, next(model.parameters()).device
+        )
+        for warning in report.plain_rounding_warnings(plain):
+            warnings.warn(f"blockops.quantize: {warning}", stacklevel=3)
+    return lambda name, linear: layers[name].train(linear.training)
+
+
+def _made(choice: Choice, layer_of: _LayerOf) -> dict[Module, Module]:
     """The module that takes the place of each chosen one."""
     made: dict[Module, Module] = {}
     for name, layer in (choice.layers | choice.head).items():
         if layer not in made:
-            made[layer] = quantizer.quantized(name, layer)
+            made[layer] = layer_of(name, layer)
     for name, experts in choice.experts.items():
         if experts not in made:
-            made[experts] = quantized_experts(
-                name, experts, lambda name, each: quantizer.quantized(name, linear_of(each))
-            )
+            made[experts] = quantized_experts(name, experts, lambda name, each: layer_of(name, linear_of(each)))
     return made
 
 
@@ -97,7 +123,7 @@ def _put_in(model: Module, choice: Choice, made: dict[Module, Module]) -> None:
             untie(model, name)
     for plain, quantized in made.items():
         _take_additions(quantized, plain)
-    for name, plain in (choice.layers | choice.experts | choice.head).items():
+    for name, plain in choice.modules.items():
         model.set_submodule(name, made[plain])
     for inner in _compat.outermost_pretrained_models(model):
         is_new = not set(made.values()).isdisjoint(inner.modules())

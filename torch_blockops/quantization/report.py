@@ -13,11 +13,22 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(pattern if len(group) > 2 else ", ".join(group) for pattern, group in alike.items())
 
 
-def reason_lines(reasons: dict[str, str]) -> list[str]:
+def _by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
     by_reason = defaultdict(list)
     for name, reason in reasons.items():
         by_reason[reason].append(name)
-    return [f"Left, since {reason}: {listed(names)}" for reason, names in by_reason.items()]
+    return by_reason
+
+
+def reason_lines(reasons: dict[str, str]) -> list[str]:
+    return [f"Left, since {reason}: {listed(names)}" for reason, names in _by_reason(reasons).items()]
+
+
+def plain_rounding_warnings(reasons: dict[str, str]) -> list[str]:
+    return [
+        f"each of these {len(names)} was rounded without calibration, since {reason}: {listed(names)}"
+        for reason, names in _by_reason(reasons).items()
+    ]
 
 
 def share_line(share: float) -> str:
