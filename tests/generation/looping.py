@@ -10,7 +10,7 @@ import torch
 from tiny_models import VOCABULARY, tiny, token_ids, transformers
 
 from torch_blockops import patch
-from torch_blockops.generation import entry, refusal
+from torch_blockops.generation import entry, program, refusal
 from torch_blockops.generation.step import Step
 
 WINDOWS = {
@@ -82,6 +82,11 @@ def assert_same_tokens(ours, stock, seed=0, **options):
     assert (actual.dtype, actual.device, actual.tolist()) == (expected.dtype, expected.device, expected.tolist())
     assert actual.is_contiguous()
     return actual
+
+
+def last_program(model):
+    """The traced step of the last call. A graph is captured anew for each."""
+    return list(program._KEPT[model].values())[-1].program
 
 
 def cache_of(output):

@@ -14,6 +14,7 @@ from looping import (
     Recorder,
     assert_same_tokens,
     fast,
+    last_program,
     loop_everywhere,  # noqa: F401
     on_our_loop,
     pair,
@@ -25,7 +26,7 @@ from tiny_models import LAYERS, counted_ops, transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_blockops import patch, quantize
-from torch_blockops.generation import fingerprint, model_checks, step, workspace
+from torch_blockops.generation import step, workspace
 from torch_blockops.nn import FP8Linear, MXFP4Linear, NVFP4Linear
 
 
@@ -76,18 +77,16 @@ def test_a_change_never_meets_a_stale_graph(change, device):
     assert not torch.equal(assert_same_tokens(*models, **options(device)), before)
 
 
-def fingerprint_of(model):
-    return fingerprint.of(model.config, model_checks.modules_of_a_step(model, "model"))
-
-
 @pytest.mark.parametrize("change", REBINDINGS)
-def test_the_fingerprint_sees_a_change_but_not_a_call(change):
+def test_a_change_is_traced_anew_but_a_call_is_not(change):
     model, _ = pair()
-    before = fingerprint_of(model)
     fast(model, **options("cpu"))
-    assert fingerprint_of(model) == before
+    before = last_program(model)
+    fast(model, **options("cpu"))
+    assert last_program(model) is before
     REBINDINGS[change](model)
-    assert fingerprint_of(model) != before
+    fast(model, **options("cpu"))
+    assert last_program(model) is not before
 
 
 def test_adapters_are_switched_scaled_and_merged(device):
@@ -112,13 +111,14 @@ def test_adapters_are_switched_scaled_and_merged(device):
         lambda model: model.set_adapter("other"),
         scale,
         lambda model: model.merge_adapter(),
-        lambda model: model.disable_adapter_layers(),
+        # PEFT unmerges in the next call.
+        lambda model: (model.disable_adapter_layers(), model(**prompt(device))),
     )
     for change in changes:
         for model in models:
             change(model)
         texts.append(str(assert_same_tokens(*models, **options(device)).tolist()))
-        prints.add(fingerprint_of(models[0].get_base_model()))
+        prints.add(last_program(models[0].get_base_model()))
     assert (len(set(texts)), len(prints)) == (4, 5)
 
 

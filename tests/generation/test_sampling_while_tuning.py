@@ -1,9 +1,8 @@
 import pytest
 import torch
-from looping import assert_same_tokens, loop_everywhere, peaked, prompt  # noqa: F401
+from looping import assert_same_tokens, last_program, loop_everywhere, peaked, prompt  # noqa: F401
 
 import torch_blockops as ops
-from torch_blockops.generation import fingerprint
 
 peft = pytest.importorskip("peft")
 
@@ -21,7 +20,7 @@ def test_the_loop_follows_an_adapter_that_learns(format, device):
     for _ in range(3):
         tokens = assert_same_tokens(ours.eval(), stock.eval(), **inputs, max_new_tokens=4)
         texts.add(str(tokens.tolist()))
-        graphs.add(fingerprint.of(ours.config, ours.get_base_model().modules()))
+        graphs.add(last_program(ours.get_base_model()))
         ours.train()(**inputs, labels=inputs["input_ids"]).loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -143,7 +143,7 @@ def test_offloaded_weights():
 
 
 def test_what_it_does_not_know_is_refused():
-    with pytest.raises(ValueError, match=r"Linear has no .*Llama, Mistral, Qwen2, Qwen3, Gemma 3"):
+    with pytest.raises(ValueError, match="Linear has no RMSNorm, gated activation or RoPE"):
         patch(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match="model is a str"):
         patch("gpt2")

@@ -66,13 +66,18 @@ def _shrunk(config, keeps_lists):
     return settings
 
 
-def tiny_family(family):
-    """A model in eval mode that runs, or None if shrinking the family's settings makes none."""
+def tiny_family(family, **overrides):
+    """A model in eval mode that runs, or None if shrinking the family's settings makes none.
+
+    Each override applies only where the family has a number for that setting.
+    """
     model_class = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family])
     config_class = transformers.CONFIG_MAPPING[family]
     for keeps_lists in (True, False):
         with contextlib.suppress(Exception), torch.no_grad():
-            config = config_class(**_shrunk(config_class(), keeps_lists) | _OWN_SETTINGS.get(family, {}))
+            settings = _shrunk(default := config_class(), keeps_lists) | _OWN_SETTINGS.get(family, {})
+            settings |= {name: value for name, value in overrides.items() if type(vars(default).get(name)) is int}
+            config = config_class(**settings)
             with torch.device("meta"):
                 if model_class(config).num_parameters() > _MOST_PARAMETERS:
                     continue

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from torch_blockops.generation import refusal, workspace
-from torch_blockops.models.families import FAMILIES
+from torch_blockops.models.survey import can_have_subclass, is_whole_model
 
-_DECODERS = {(family.module, family.prefix + name): path for family in FAMILIES for name, path in family.decoders}
 _OTHER_METHODS = {"_beam_search": "num_beams is above 1", "_assisted_decoding": "decoding is assisted"}
 
 # Tests set this to run the loop where it gains nothing: on a CPU, without graphs, and in fp32.
@@ -22,14 +21,18 @@ EVERYWHERE = False
 
 
 def set_loop(model: torch.nn.Module, is_ours: bool) -> None:
-    """Give a model our loop or the stock one. Any other module, a user's subclass included, is left."""
+    """Give a model that generates our loop or the stock one. Any other module is left."""
     cls: Any = type(model)
-    if "_blockops_decoder" in vars(cls):
+    if vars(cls).get("_blockops_generates"):
         if not is_ours:
             model.__class__ = cls.__bases__[0]
             workspace.release(model)
-    elif is_ours and (cls.__module__, cls.__name__) in _DECODERS:
+    elif is_ours and _is_decoder(model) and can_have_subclass(cls) and not hasattr(cls, "_blockops_generates"):
         model.__class__ = _subclass(cls)
+
+
+def _is_decoder(model: Any) -> bool:
+    return is_whole_model(model) and hasattr(type(model), "_sample") and not model.config.is_encoder_decoder
 
 
 def blank(stock: type) -> Any:
@@ -84,7 +87,7 @@ def _subclass(stock: Any) -> type:
         "__reduce_ex__": reduce,
         "_apply": apply,
         "_sample": sample,
-        "_blockops_decoder": _DECODERS[stock.__module__, stock.__name__],
+        "_blockops_generates": True,
     }
     others = {name: _reporting(stock, name, why) for name, why in _OTHER_METHODS.items() if hasattr(stock, name)}
-    return type(stock.__name__, (stock,), members | others)
+    return type(stock)(stock.__name__, (stock,), members | others)

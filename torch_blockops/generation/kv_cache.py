@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_blockops.generation.launches import WIDEST_FUSED_HEAD
 from torch_blockops.generation.workspace import Workspace
 
 _SMALLEST_CAPACITY = 256
@@ -36,14 +37,16 @@ def _runs(first: int, end: int, slots: int) -> Iterator[tuple[slice, slice]]:
 class KVCache:
     """`layers` holds each layer's keys and values, `[B, KV, slots, D]`. Token i is in slot `i % slots`."""
 
-    def __init__(self, source: Any, capacity: int, spare_slots: int, workspace: Workspace, consumes: bool) -> None:
+    def __init__(
+        self, sources: dict[int, Any], capacity: int, spare_slots: int, workspace: Workspace, consumes: bool
+    ) -> None:
         """A ring has `spare_slots` beyond its window, so that steps past the end overwrite nothing of value."""
-        self._source, self._workspace, self.capacity = source, workspace, capacity
-        self._prefilled: int = source.get_seq_length()
-        self._rings = [each.sliding_window + spare_slots if each.is_sliding else None for each in source.layers]
-        self.layers: list[Sequence[Tensor]] = []
-        for index, layer in enumerate(source.layers):
-            self.layers.append(self._allocate(index, layer.keys))
+        self._sources, self._workspace, self.capacity = sources, workspace, capacity
+        self._prefilled: int = next(iter(sources.values())).get_seq_length()
+        self._rings = {at: each.sliding_window + spare_slots for at, each in sources.items() if each.is_sliding}
+        self.layers: dict[int, Sequence[Tensor]] = {}
+        for index, layer in sources.items():
+            self.layers[index] = self._allocate(index, layer.keys)
             for held, given in zip(self.layers[index], (layer.keys, layer.values), strict=True):
                 for part, slots in _runs(self._prefilled - given.shape[2], self._prefilled, held.shape[2]):
                     held[:, :, slots] = given[:, :, part]
@@ -51,15 +54,19 @@ class KVCache:
                 # Layer by layer, so that the prompt's keys are never all held twice.
                 layer.keys = layer.values = None
 
-    def _allocate(self, index: int, like: Tensor) -> Sequence[Tensor]:
+    def _allocate(self, index: int, like: Tensor, before: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         batch, heads, _, head_dim = like.shape
-        shape = batch, heads, min(self.capacity, self._rings[index] or self.capacity), head_dim
-        return [self._workspace.tensor((name, index), shape, like.dtype) for name in ("keys", "values")]
+        shape = batch, heads, min(self.capacity, self._rings.get(index, self.capacity)), head_dim
+        pair = [self._workspace.tensor((name, index), shape, like.dtype) for name in ("keys", "values")]
+        if head_dim > WIDEST_FUSED_HEAD and not any(each is pair[1] for each in before):
+            # Such heads multiply the empty slots too, by zero.
+            pair[1].zero_()
+        return pair
 
     def grow(self, capacity: int) -> None:
         self.capacity = capacity
-        for index, before in enumerate(self.layers):
-            self.layers[index] = self._allocate(index, before[0])
+        for index, before in self.layers.items():
+            self.layers[index] = self._allocate(index, before[0], before)
             for new, old in zip(self.layers[index], before, strict=True):
                 # A ring that has wrapped already has its full size.
                 if new is not old:
@@ -68,7 +75,7 @@ class KVCache:
     def hand_back(self, count: int) -> None:
         """Append the first `count` new tokens to the source, which gets copies."""
         end = self._prefilled + count
-        for layer, held in zip(self._source.layers, self.layers, strict=True):
+        for layer, held in zip(self._sources.values(), self.layers.values(), strict=True):
             kept = min(count, layer.sliding_window - 1) if layer.is_sliding else count
             if kept < count:
                 layer.cumulative_length += count - kept

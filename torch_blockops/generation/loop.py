@@ -11,7 +11,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from torch_blockops.generation import cuda, workspace
 from torch_blockops.generation.choice import Chooser
-from torch_blockops.generation.plan import Plan
+from torch_blockops.generation.plan import Plan, decoding
 from torch_blockops.generation.step import Step
 from torch_blockops.generation.transcript import Transcript
 
@@ -51,25 +51,28 @@ def _start_reading(tokens: Tensor) -> Callable[[], Tensor]:
 def _decode(model: Any, plan: Plan, transcript: Transcript, held: workspace.Workspace) -> None:
     # A cache that the caller sees must hold the padding of finished sequences, which only the host knows of.
     feeds_padding = plan.keeps_cache and transcript.padding is not None and len(plan.input_ids) > 1
-    ahead = 0 if feeds_padding or transcript.has_custom_criteria else _AHEAD
+    # Nor can a step past the end be taken out of a recurrent state.
+    is_exact = feeds_padding or (plan.keeps_cache and plan.program.recurrent)
+    ahead = 0 if is_exact or transcript.has_custom_criteria else _AHEAD
 
     chooser = _prefill(model, plan, held)
     unread = collections.deque([_start_reading(chooser.tokens)])
     # Someone is waiting for the first token, so it goes out before the step is set up.
     if plan.streamer is not None and transcript.append(unread.pop()()):
         return
-    step = Step(model, plan, chooser, _AHEAD, held)
-    while True:
-        while len(unread) <= ahead and transcript.count + len(unread) < plan.most_tokens:
-            step.take()
-            unread.append(_start_reading(chooser.tokens))
-        if transcript.append(unread.popleft()()):
-            break
-        if feeds_padding:
-            chooser.tokens.copy_(transcript.last)
+    with decoding(model):
+        step = Step(model, plan, chooser, _AHEAD, held)
+        while True:
+            while len(unread) <= ahead and transcript.count + len(unread) < plan.most_tokens:
+                step.take()
+                unread.append(_start_reading(chooser.tokens))
+            if transcript.append(unread.popleft()()):
+                break
+            if feeds_padding:
+                chooser.tokens.copy_(transcript.last)
 
     if chooser.noise is not None:
         chooser.noise.undo(len(unread))
     if plan.keeps_cache:
         # The last token has not been through the model.
-        step.cache.hand_back(transcript.count - 1)
+        step.hand_back(transcript.count - 1)

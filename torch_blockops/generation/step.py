@@ -1,86 +1,61 @@
-"""One step: the model's own forward on the last tokens, and the choice of the next.
+"""One step: the model's traced forward on the last tokens, and the choice of the next.
 
-The forward runs on a shallow twin of the model, which has fused layers in place of its own. So the model is never
-changed, and other threads may call it meanwhile.
+The model is never changed, so other threads may call it meanwhile.
 """
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Module
 
-from torch_blockops import _compat
-from torch_blockops.generation import fingerprint
 from torch_blockops.generation.choice import Chooser
-from torch_blockops.generation.fused_layer import FusedHead, FusedLayer
 from torch_blockops.generation.kv_cache import KVCache, capacity_for
+from torch_blockops.generation.launches import State
 from torch_blockops.generation.plan import Plan
+from torch_blockops.generation.program import AngleTable
+from torch_blockops.generation.recurrent import RecurrentStates
 from torch_blockops.generation.workspace import Workspace
-
-
-def _twin(module: Module, path: Sequence[str], **children: Module) -> Module:
-    """A module that shares everything with this one but the given children of its descendant at `path`."""
-    if path:
-        children = {path[0]: _twin(module.get_submodule(path[0]), path[1:], **children)}
-    return _compat.with_children(module, children)
-
-
-class _AngleTable(Module):
-    """Looks up what the model's rotary embedding gives for each position: one launch, where computing takes ten."""
-
-    def __init__(self, rotary: Any, like: Tensor, size: int, workspace: Workspace) -> None:
-        super().__init__()
-        positions = torch.arange(size, device=like.device)[None]
-        self._tables = {}
-        # A model with several kinds of layer names the kind in each call.
-        for kind in sorted(rotary.rope_type) if isinstance(rotary.rope_type, dict) else [None]:
-            angles = torch.cat(rotary(like, positions, kind) if kind else rotary(like, positions), -1)[0]
-            self._tables[kind] = workspace.tensor(("angles", kind), angles.shape, angles.dtype).copy_(angles)
-
-    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Sequence[Tensor]:
-        return F.embedding(position_ids, self._tables[layer_type]).chunk(2, -1)
+from torch_blockops.models.recognition.rotations import filled
 
 
 class Step:
     def __init__(self, model: Any, plan: Plan, chooser: Chooser, spare_slots: int, workspace: Workspace) -> None:
         """Take over from the prefill, which has filled the plan's cache."""
         self._model, self._plan, self._chooser, self._workspace = model, plan, chooser, workspace
-        self._length = plan.cache.get_seq_length()
+        layers = {index: plan.cache.layers[index] for index in plan.program.windows}
+        self._length = next(iter(layers.values())).get_seq_length()
         self._last_length = self._length + plan.most_tokens - 1
         capacity = capacity_for(self._length, self._last_length)
-        self.cache = KVCache(plan.cache, capacity, spare_slots, workspace, consumes=not plan.keeps_cache)
-        batch = chooser.tokens.shape[0]
+        self._cache = KVCache(layers, capacity, spare_slots, workspace, consumes=not plan.keeps_cache)
+        self._recurrent = RecurrentStates(plan.cache, plan.program.recurrent, workspace)
+        batch, rows = chooser.tokens.shape[0], plan.next_positions.shape[:-1]
         # The lengths and the positions, which one launch advances.
-        self._counters = workspace.tensor("counters", (2, batch), torch.int64)
+        self._counters = workspace.tensor("counters", (1 + math.prod(rows), batch), torch.int64)
         self._counters[0].fill_(self._length)
-        self._counters[1].copy_(plan.next_positions)
+        self._positions = self._counters[1:].view(*rows, batch, 1)
+        self._positions[..., 0].copy_(plan.next_positions)
         self._starts = None
         if plan.starts is not None:
             self._starts = workspace.tensor("starts", (batch,), torch.int64).copy_(plan.starts)
-        self._fingerprint = fingerprint.of(model.config, plan.modules)
         self._bind()
 
     def _bind(self) -> None:
-        model, plan, workspace = self._model, self._plan, self._workspace
-        decoder = model.get_submodule(plan.decoder)
-        layers = [
-            FusedLayer(layer, wiring, (keys, values, self._counters[0], self._starts))
-            for (layer, wiring), (keys, values) in zip(plan.layers, self.cache.layers, strict=True)
-        ]
-        angles = _AngleTable(decoder.rotary_emb, self.cache.layers[0][0], self.cache.capacity, workspace)
-        parts = {"layers": torch.nn.ModuleList(layers), "rotary_emb": angles, "norm": torch.nn.Identity()}
-        twin = _twin(model, plan.decoder.split("."), **parts)
-        self._twin = _twin(twin, (), lm_head=FusedHead(decoder.norm, model.lm_head))
+        plan, workspace = self._plan, self._workspace
+        angles = [self._angles(*each) for each in enumerate(plan.program.angles)]
+        self._state = State(self._cache.layers, self._counters[0], self._starts, self._recurrent.cache, angles)
         if workspace.graph is not None:
-            workspace.graph.select((self._fingerprint, plan.choice.in_graph, workspace.layout()))
+            workspace.graph.select((plan.program, plan.choice.in_graph, workspace.layout()))
+
+    def _angles(self, index: int, table: AngleTable) -> Tensor:
+        like = torch.empty(0, dtype=table.dtype, device=self._plan.device)
+        args, kwargs = filled(table.call, (like, torch.arange(self._cache.capacity, device=like.device)[None]))
+        angles = torch.cat(table.find(self._model)(*args, **kwargs), -1)[0]
+        return self._workspace.tensor(("angles", index), angles.shape, angles.dtype).copy_(angles)
 
     def take(self) -> None:
-        if self._length == self.cache.capacity:
-            del self._twin  # It would keep all the smaller caches alive.
-            self.cache.grow(capacity_for(self._length, self._last_length))
+        if self._length == self._cache.capacity:
+            self._cache.grow(capacity_for(self._length, self._last_length))
             self._bind()
         self._chooser.prepare()
         if self._workspace.graph is None:
@@ -90,16 +65,11 @@ class Step:
         self._length += 1
 
     def _launch(self) -> None:
-        tokens = self._chooser.tokens
-        outputs = self._twin(
-            input_ids=tokens,
-            position_ids=self._counters[1, :, None],
-            # A model takes a mask of four dimensions as ready made. The fused layers do not read it.
-            attention_mask=tokens[:, None, None],
-            use_cache=False,
-            output_hidden_states=False,
-            output_attentions=False,
-            return_dict=True,
-        )
-        self._chooser.choose(outputs.logits[:, -1])
+        logits = self._plan.program.run(self._model, self._state, self._chooser.tokens, self._positions)
+        self._chooser.choose(logits[:, -1])
         self._counters.add_(1)
+
+    def hand_back(self, count: int) -> None:
+        """Put the first `count` new tokens in the plan's cache. A recurrent state must have taken no more."""
+        self._cache.hand_back(count)
+        self._recurrent.hand_back()

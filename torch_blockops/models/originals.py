@@ -1,7 +1,6 @@
 """Tells a library's own code from what a user has put in its place, which must then run as it is."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,14 +43,9 @@ def has_original_forward(cls: Any) -> bool:
     return is_original(cls.forward, cls.__module__, f"{cls.__name__}.forward")
 
 
-def has_original_norm(cls: Any) -> bool:
-    """Gemma's norm keeps its arithmetic in a second method."""
-    return not hasattr(cls, "_norm") or is_original(cls._norm, cls.__module__, f"{cls.__name__}._norm")
-
-
 def has_own_code(module: torch.nn.Module) -> bool:
     """Accelerate hooks a module by replacing its `forward`."""
-    return "forward" in module.__dict__ or "_norm" in module.__dict__
+    return "forward" in module.__dict__
 
 
 def globals_read_by(function: Callable[..., Any]) -> dict[str, Any]:
@@ -59,16 +53,12 @@ def globals_read_by(function: Callable[..., Any]) -> dict[str, Any]:
     return {name: inner.__globals__[name] for name in inner.__code__.co_names if name in inner.__globals__}
 
 
-def has_original_rotation(cls: Any) -> bool:
-    scope = vars(sys.modules[cls.__module__])
-    return all(is_original(scope[name], cls.__module__, name) for name in ("apply_rotary_pos_emb", "rotate_half"))
-
-
-def makes_original_tables(rotary: torch.nn.Module) -> bool:
-    """The stock tables of cosines and sines repeat their first half, which is all that our rotation reads."""
-    # Accelerate's hook calls `_old_forward`.
-    function = getattr(vars(rotary).get("_old_forward", rotary.forward), "__func__", None)
-    return function is type(rotary).forward and is_library_code(function) and not has_forward_hooks(rotary)
+def returns_what_its_class_does(module: torch.nn.Module) -> bool:
+    """Accelerate's hook calls `_old_forward`, and only moves what that returns."""
+    state = module.__dict__
+    if "forward" in state and getattr(state.get("_old_forward"), "__func__", None) is not type(module).forward:
+        return False
+    return not has_forward_hooks(module) and not has_global_hooks()
 
 
 def has_original_loss() -> bool:

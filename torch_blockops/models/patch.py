@@ -1,47 +1,46 @@
+import logging
 import types
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 
 from torch_blockops import gpu
 from torch_blockops.generation.entry import set_loop
-from torch_blockops.models import originals, patched
-from torch_blockops.models.families import FAMILIES
+from torch_blockops.models import patched
 from torch_blockops.models.loss import causal_lm_loss
+from torch_blockops.models.recognition.attentions import NOTE
+from torch_blockops.models.survey import Verdict, summary, survey
 from torch_blockops.ops import checks
+from torch_blockops.tracing.tracer import stock_class
 from torch_blockops.training.fused_loss import language_models_in, set_fused_loss
 
+_LOGGER = logging.getLogger("torch_blockops.patch")
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def patch(model: Model, *, generate: bool = True, fused_loss: bool = False) -> Model:
-    """Send a Hugging Face model's norms, RoPE, gated activations and loss through our ops, and return the model.
+    """Send a model's norms, RoPE, gated activations and loss through our ops, and return the model.
 
-    It knows Llama, Mistral, Qwen2, Qwen3 and Gemma 3. Only this model changes, and its state dict stays as it was.
+    It goes by what each module computes, and leaves what it cannot prove: `explain(model)` says which, and why. Only
+    this model changes, and its state dict stays as it was.
 
     Args:
         generate: whether `model.generate` on a GPU replays a CUDA graph of fused layers, or runs the stock loop.
         fused_loss: whether a call with `labels` uses `linear_cross_entropy`. Its `logits` are then None.
     """
     checks.module("patch", model)
-    bases = {base for module in model.modules() for base in type(module).__mro__}
-    if not any(patched.is_stock(base) and base.__name__.endswith("DecoderLayer") for base in bases):
+    verdicts = survey(model)
+    for line, count in summary(verdicts).items():
+        _LOGGER.info("blockops: %d of %s.", count, line)
+    if not any(verdict.kind for verdict in verdicts):
         raise ValueError(
-            f"blockops.patch: {type(model).__name__} has no decoder layer of a known family "
-            f"({', '.join(family.title for family in FAMILIES)}); "
-            'torch.compile(model, backend="blockops") takes any model'
+            f"blockops.patch: {type(model).__name__} has no RMSNorm, gated activation or RoPE that can be recognized; "
+            'explain(model) says why, and torch.compile(model, backend="blockops") takes any model'
         )
     with_fused_loss = language_models_in(model) if fused_loss else []
-    left = set(_attention_with_other_tables(model))
-    # A subclass may have another `forward`, so only the stock classes themselves are replaced.
+    for verdict in verdicts:
+        _carry_out(verdict)
     for module in model.modules():
-        stock: Any = type(module)
-        if patched.is_stock(stock) and patched.is_replaceable(stock) and module not in left:
-            module.__class__ = patched.subclass(stock)
-            # Accelerate's hooks call the `forward` that they found.
-            if getattr(getattr(module, "_old_forward", None), "__func__", None) is stock.forward:
-                module.__dict__["_old_forward"] = types.MethodType(type(module).forward, module)
         if _has_stock_causal_loss(module):
             module.loss_function = causal_lm_loss  # type: ignore[assignment]
         # The class with the fused loss derives from the one with the loop.
@@ -54,10 +53,19 @@ def patch(model: Model, *, generate: bool = True, fused_loss: bool = False) -> M
     return model
 
 
-def _attention_with_other_tables(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    for owner in model.modules():
-        if any("rotary" in name and not originals.makes_original_tables(each) for name, each in owner.named_children()):
-            yield from (module for module in owner.modules() if type(module).__name__.endswith("Attention"))
+def _carry_out(verdict: Verdict) -> None:
+    module, before, stock = verdict.module, type(verdict.module), stock_class(verdict.module)
+    after: Any = stock if verdict.kind is None else patched.subclass(stock, verdict.kind)
+    state = vars(module)
+    if verdict.note is not None:
+        state[NOTE] = verdict.note
+    elif before is not after:
+        state.pop(NOTE, None)
+    if before is not after:
+        module.__class__ = after
+        # Accelerate's hooks call the `forward` that they found.
+        if getattr(state.get("_old_forward"), "__func__", None) is before.forward:
+            state["_old_forward"] = types.MethodType(after.forward, module)
 
 
 def _has_stock_causal_loss(module: Any) -> bool:

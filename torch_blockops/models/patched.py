@@ -1,101 +1,83 @@
-"""Subclasses of the stock modules, made on first use. Pickled models name them, so this module must not move.
+"""Subclasses of the stock modules, made on first use. Pickled models name `blank`, so it must not move.
 
-Each has its base's name, by which `transformers` decides what to initialize and what not to split among devices.
+Each has its base's name, by which `transformers` decides what to initialize and what not to split among devices. Its
+`forward` is ours for as long as the facts of the trace hold, and otherwise the stock one.
 """
 
 import functools
-import importlib
 import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch_blockops.models import fusions, old_pickles
+from torch_blockops.models.recognition.attentions import ATTENTIONS, NOTE
+from torch_blockops.models.recognition.norms import NORMS
+from torch_blockops.models.recognition.rewiring import REWIRINGS
+from torch_blockops.models.recognition.tables import TABLES
+from torch_blockops.tracing.code import copy_of
 
-from torch_blockops.models import originals
-from torch_blockops.models.families import FAMILIES, Family
-from torch_blockops.models.forwards import FORWARDS, Forward
-
-_PARTS = {family.prefix + part: (family, make) for family in FAMILIES for part, make in FORWARDS.items()}
-
-
-def is_stock(cls: type) -> bool:
-    return cls.__name__ in _PARTS and cls.__module__ == _PARTS[cls.__name__][0].module
+_MEMORIES: dict[str, Any] = {"norm": NORMS, "attention": ATTENTIONS, "rewired": REWIRINGS}
 
 
-def family_of(module: Any) -> Family | None:
-    """The family of a module whose class is one of ours, and now runs our `forward`."""
-    family = vars(type(module)).get("_blockops_family")
-    return family if family and module._blockops_applies() and "_norm" not in vars(module) else None
-
-
-def is_replaceable(stock: type) -> bool:
-    """Our `forward` computes what the original code does, so it must not stand in for anything else."""
-    if stock.__name__.endswith("Attention"):
-        has_helpers = originals.has_original_rotation(stock) and originals.has_original_forward(_rotary_class(stock))
-    else:
-        has_helpers = originals.has_original_norm(stock)
-    return has_helpers and originals.has_original_forward(stock)
-
-
-def _rotary_class(attention: type) -> Any:
-    return getattr(sys.modules[attention.__module__], attention.__name__.replace("Attention", "RotaryEmbedding"))
-
-
-def _watch(stock: Any) -> Callable[[], bool]:
-    """Return a test of whether the code that our `forward` stands in for is still what it is now."""
-    bindings = [(stock, name, getattr(stock, name)) for name in ("forward", "_norm") if hasattr(stock, name)]
-    if stock.__name__.endswith("Attention"):
-        module = sys.modules[stock.__module__]
-        names = (*originals.globals_read_by(stock.forward), "rotate_half")
-        bindings += [(module, name, getattr(module, name)) for name in names]
-        bindings.append((rotary := _rotary_class(stock), "forward", rotary.forward))
-
-    def is_unchanged() -> bool:
-        for owner, name, value in bindings:  # noqa: SIM110  (a generator takes twice as long)
-            if getattr(owner, name) is not value:
-                return False
-        return True
-
-    return is_unchanged
-
-
-def _guarded(ours: Forward, stock: Any, applies: Callable[[], bool]) -> Forward:
+def _norm(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return ours(self, *args, **kwargs) if applies() else stock.forward(self, *args, **kwargs)
+        norm = NORMS.recall(self, stock) if len(args) == 1 and not kwargs else None
+        y = None if norm is None else fusions.normalized(norm, self, args[0])
+        return stock.forward(self, *args, **kwargs) if y is None else y
 
-    # Dynamo limits the recompiles of a code object, so each class has its own.
-    own = types.FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)
-    return functools.wraps(ours)(own)
+    return forward
+
+
+def _attention(stock: Any) -> Callable[..., Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = ATTENTIONS.recall(self, stock)
+        return (stock.forward if ours is None else ours)(self, *args, **kwargs)
+
+    return forward
+
+
+def _rewired(stock: Any) -> Callable[..., Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = REWIRINGS.recall(self, stock)
+        return (stock.forward if ours is None else ours.forward)(self, *args, **kwargs)
+
+    return forward
 
 
 @functools.cache
-def subclass(stock: Any) -> type:
-    family, make_forward = _PARTS[stock.__name__]
-    members: dict[str, Any] = {"_blockops_family": family, "__module__": __name__}
-    if is_replaceable(stock):
-        applies = _watch(stock)
-        members["forward"] = _guarded(make_forward(family, stock.forward), stock, applies)
-    else:
-        applies = bool  # A pickle asked for the class. It inherits the user's code.
-    return type(stock.__name__, (stock,), members | {"_blockops_applies": staticmethod(applies)})
+def subclass(stock: Any, kind: str) -> type:
+    def reduce(self: Any, protocol: int) -> Any:
+        is_rebound = getattr(sys.modules.get(stock.__module__), stock.__name__, stock) is not stock
+        if type(self) is not cls or (is_rebound and old_pickles.class_named(stock.__name__) == (stock, kind)):
+            return stock.__reduce_ex__(self, protocol)
+        return blank, (stock, kind), self.__getstate__()
+
+    def restore(self: Any, state: Any) -> None:
+        """A new process has yet to trace the class."""
+        stock.__setstate__(self, state)
+        if kind == "attention":
+            if NOTE not in vars(self):
+                vars(self)[NOTE] = old_pickles.note_of(self, stock)
+            _, _, rotary, call = vars(self)[NOTE]
+            if rotary is not None:
+                TABLES.learn(rotary, call)
+        _MEMORIES[kind].learn(self)
+
+    forward: Any = {"norm": _norm, "attention": _attention, "rewired": _rewired}[kind](stock)
+    forward = functools.wraps(stock.forward)(copy_of(forward, forward.__globals__, forward.__closure__))
+    members = {"__module__": __name__, "__reduce_ex__": reduce, "__setstate__": restore, "forward": forward}
+    cls: Any = type(stock)(stock.__name__, (stock,), members | {"_blockops_stock": stock})
+    cls._blockops_class = cls
+    return cls
 
 
-@functools.cache
-def _stock_class(name: str) -> type:
-    """A library such as Liger binds the name in the model's module to a class of its own."""
-    bound = getattr(importlib.import_module(_PARTS[name][0].module), name)
-    if isinstance(bound, type) and is_stock(bound):
-        return bound
-    classes = [torch.nn.Module]
-    for cls in classes:
-        if cls.__name__ == name and is_stock(cls):
-            return cls
-        classes += cls.__subclasses__()
-    raise AttributeError(f"transformers' own {name} has been replaced, so a patched one cannot be made")
+def blank(stock: type, kind: str) -> Any:
+    return object.__new__(subclass(stock, kind))
 
 
 def __getattr__(name: str) -> type:
-    if name not in _PARTS:
+    """Pickles of earlier releases name their classes here."""
+    found = old_pickles.class_named(name)
+    if found is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return subclass(_stock_class(name))
+    return subclass(*found)

@@ -133,4 +133,7 @@ def _subclass(base: Any) -> type:
 
     # `transformers` takes a class from any other module for custom code, and reads that module's source.
     members = {"__module__": base.__module__, "__doc__": base.__doc__, "__reduce_ex__": reduce}
-    return type(base.__name__, (base,), members | {"forward": forward, "_blockops_fuses_loss": True})
+    cls: Any = type(base.__name__, (base,), members | {"forward": forward, "_blockops_fuses_loss": True})
+    # A decoding step has no labels, so its trace takes the base's `forward`.
+    cls._blockops_stock, cls._blockops_class = base, cls
+    return cls

@@ -1,0 +1,125 @@
+"""`patch` goes by what a module computes: other spellings are taken, and near misses are left."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny_models import counted_ops, relative_error, tiny, token_ids, transformers
+
+import torch_blockops as ops
+from torch_blockops.generation.examples import Examples
+from torch_blockops.tracing.graph import Untraceable
+
+LLAMA = transformers.models.llama.modeling_llama
+IDS = token_ids("cpu")
+
+
+class Parts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.tiny = torch.nn.Parameter(torch.rand(128) + 0.5), 0.1
+        self.a, self.b, self.c = (torch.nn.Linear(128, 128) for _ in range(3))
+
+
+def module_of(forward, children=True):
+    module = type("Own", (Parts,), {"forward": forward})()
+    if not children:
+        del module.a, module.b, module.c
+    return module
+
+
+def mean_square(x):
+    return x.pow(2).mean(-1, keepdim=True)
+
+
+NORMS = {
+    "divided": lambda self, x: x / torch.sqrt((x * x).mean(dim=-1, keepdim=True) + self.tiny) * self.gain,
+    "offset": lambda self, x: (1 + self.gain) * (x * (self.tiny + mean_square(x)) ** -0.5),
+    "functional": lambda self, x: F.rms_norm(x, (128,), self.gain, 0.1),
+}
+NOT_NORMS = {
+    "eps outside the root": lambda self, x: x / (mean_square(x).sqrt() + 1e-9) * self.gain,
+    "centred": lambda self, x: (x - x.mean(-1, keepdim=True)) * (mean_square(x) + self.tiny).rsqrt() * self.gain,
+    "clamped": lambda self, x: (x * (mean_square(x) + self.tiny).rsqrt() * self.gain).clamp(max=1e4),
+    "in training": lambda self, x: x * (mean_square(x) + (0.2 if self.training else 0.1)).rsqrt() * self.gain,
+    "when long": lambda self, x: x * (mean_square(x) + 0.1).rsqrt() * self.gain * (2 if x.shape[1] > 4096 else 1),
+    "by value": lambda self, x: x if x.abs().max() > 1e6 else x * (mean_square(x) + 0.1).rsqrt() * self.gain,
+    "in fp16": lambda self, x: x * (mean_square(x.half()) + 0.1).rsqrt() * self.gain,
+    "another dimension": lambda self, x: x * (x.pow(2).mean(1, keepdim=True) + 0.1).rsqrt() * self.gain,
+    "with an effect": lambda self, x: setattr(self, "last", x) or x * (mean_square(x) + 0.1).rsqrt() * self.gain,
+}
+MLPS = {
+    "silu": lambda self, x: self.c(self.b(x) * F.silu(self.a(x))),
+    "sigmoid": lambda self, x: self.c((gate := self.a(x)) * gate.sigmoid() * self.b(x)),
+    "tanh gelu": lambda self, x: self.c(F.gelu(self.a(x), approximate="tanh") * self.b(x)),
+}
+NOT_MLPS = {
+    "exact gelu": lambda self, x: self.c(F.gelu(self.a(x)) * self.b(x)),
+    "clamped": lambda self, x: self.c(F.silu(self.a(x)).clamp(max=1e3) * self.b(x)),
+    "in training": lambda self, x: self.c((F.relu if self.training else F.silu)(self.a(x)) * self.b(x)),
+    "when long": lambda self, x: self.c(F.silu(self.a(x)) * self.b(x)) if x.shape[1] < 4096 else x,
+}
+
+
+@pytest.mark.parametrize("name", [*NORMS, *MLPS])
+def test_a_module_of_ones_own_is_recognized(name):
+    stock, x = module_of((NORMS | MLPS)[name], name in MLPS), torch.randn(2, 5, 128)
+    ours = ops.patch(copy.deepcopy(stock))
+    with counted_ops() as counts:
+        assert relative_error(ours(x), stock(x)) < 1e-6
+    assert list(counts) == ["rms_norm" if name in NORMS else "geglu" if "gelu" in name else "swiglu"]
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        *(pytest.param(module_of(forward, False), id=f"norm, {name}") for name, forward in NOT_NORMS.items()),
+        *(pytest.param(module_of(forward), id=f"MLP, {name}") for name, forward in NOT_MLPS.items()),
+    ],
+)
+def test_a_near_miss_is_left(module):
+    with pytest.raises(ValueError, match="has no RMSNorm, gated activation or RoPE"):
+        ops.patch(module)
+    (line,) = ops.explain(module)
+    assert line.startswith("Own: left, since ")
+
+
+def test_a_rotation_that_differs_at_long_positions_is_left(monkeypatch):
+    stock = LLAMA.apply_rotary_pos_emb
+    monkeypatch.setattr(
+        LLAMA, "apply_rotary_pos_emb", lambda q, k, *tables: (q, k) if q.shape[2] > 9999 else stock(q, k, *tables)
+    )
+    with counted_ops() as counts:
+        ops.patch(tiny("llama"))(IDS)
+    assert "swiglu" in counts and "apply_rope_table" not in counts
+
+
+def test_explain_says_what_is_replaced_and_changes_nothing():
+    model = tiny("llama")
+    lines = ops.explain(model)
+    assert lines["LlamaRMSNorm: runs rms_norm"] == 5 and lines["LlamaAttention: runs apply_rope_table"] == 2
+    assert type(model.model.norm) is LLAMA.LlamaRMSNorm and ops.explain(ops.patch(model)) == lines
+
+
+def test_on_the_meta_device_and_without_random_numbers():
+    stock = tiny("phi3")
+    with torch.device("meta"):
+        model = type(stock)(stock.config)
+        state = torch.get_rng_state()
+        ops.patch(model)
+    assert torch.equal(torch.get_rng_state(), state)
+    model.to_empty(device="cpu").load_state_dict(stock.state_dict())
+    model.model.rotary_emb.inv_freq.copy_(stock.model.rotary_emb.inv_freq)
+    with counted_ops() as counts:
+        assert relative_error(pickle.loads(pickle.dumps(model)).eval()(IDS).logits, stock(IDS).logits) < 1e-5
+    assert set(counts) == {"rms_norm", "fused_add_rms_norm", "swiglu", "apply_rope_table"}
+
+
+def test_code_that_wants_an_address_is_not_traced():
+    """A kernel of another library would be launched on the null address of a fake tensor."""
+
+    examples = Examples(torch.device("cpu"))
+    with pytest.raises(Untraceable, match="data pointer"):
+        examples.run("a kernel", torch.Tensor.data_ptr, examples.tensor((4,), torch.float32))

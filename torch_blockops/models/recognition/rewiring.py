@@ -1,0 +1,160 @@
+"""A module that calls its children in a straight line: a gated MLP, or a layer that adds and then normalizes.
+
+Its `forward` is written anew from the trace, with those steps fused. The children are still called as modules.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torch_blockops.models import fusions
+from torch_blockops.models.recognition.confirming import miniature, require_same, trial
+from torch_blockops.models.recognition.gates import ACTIVATIONS, gate_at
+from torch_blockops.models.recognition.memory import Memory
+from torch_blockops.models.recognition.norms import NORMS
+from torch_blockops.tracing import code
+from torch_blockops.tracing.algebra import arguments
+from torch_blockops.tracing.graph import OTHER_KEYWORDS, Node, Untraceable, leaves, users_of
+from torch_blockops.tracing.symbols import Held
+from torch_blockops.tracing.tracer import Facts, Tracer, paths, stock_class
+
+NOTHING_TO_FUSE = "it has no gated SiLU or tanh GELU, and no add before an RMSNorm"
+
+
+class Rewiring(NamedTuple):
+    forward: Callable[..., Any]
+    ops: tuple[str, ...]
+
+
+class _Tracer(Tracer):
+    """The new `forward` serves all arguments, so the trace may assume nothing of them."""
+
+    bears = ()
+
+    def add(self, node: Node) -> Any:
+        if node.kind == "star" or (node.kind == "attribute" and node.target not in ("shape", "dtype", "device", "T")):
+            raise Untraceable("it takes apart a shape or an object")
+        return super().add(node)
+
+
+def _is_quiet(between: Sequence[Node], calls: bool) -> bool:
+    """Whether a step can move past these."""
+    return all(
+        node.kind == "read" or (calls and node.kind == "module") or (node.name and not node.writes) for node in between
+    )
+
+
+def _fuse(nodes: list[Node], result: Any) -> list[str]:
+    """Change the nodes in place, and return the ops that were put in."""
+    users, ops = users_of(nodes, result), []
+    for node in list(nodes):
+        at = nodes.index(node) if node in nodes else 0
+        if (gate := gate_at(node, users)) and _is_quiet(nodes[nodes.index(gate.steps[0]) : at], True):
+            activation: Any = gate.op
+            if gate.steps[0].kind == "module":
+                nodes.insert(at, activation := Node("read", gate.steps[0].target))
+            node.kind, node.target, node.kwargs = "function", fusions.gated, {}
+            node.args = activation, gate.gate, gate.up
+            nodes[:] = [each for each in nodes if each not in gate.steps]
+            ops.append(gate.op)
+        elif (terms := arguments(node, "add")) and all(type(each) is Node and each.kind != "read" for each in terms):
+            norm = next((each for each in users[node] if each is not None and each.kind == "module"), None)
+            if norm is None or (norm.args, norm.kwargs) != ((node,), {}) or not NORMS.of(norm.held):
+                continue
+            if _is_quiet(nodes[at : nodes.index(norm)], False):
+                residual, x = sorted(terms, key=nodes.index)
+                fused = Node("function", fusions.add_norm, (module := Node("read", norm.target), x, residual))
+                nodes[at:at] = module, fused
+                for place, each in enumerate((norm, node)):
+                    each.kind, each.target, each.args, each.kwargs = "function", operator.getitem, (fused, place), {}
+                ops.append("fused_add_rms_norm")
+    return ops
+
+
+def _recognize(module: Any, facts: Facts, _: None) -> Rewiring:
+    stock = facts.bind(stock_class(module), "forward")
+    signature = list(inspect.signature(code.undecorated(stock)).parameters.values())[1:]
+    if any(each.kind not in (each.POSITIONAL_OR_KEYWORD, each.VAR_KEYWORD) for each in signature):
+        raise Untraceable("its forward takes *args or arguments of only one kind")
+    named = [each for each in signature if each.kind is not each.VAR_KEYWORD]
+    rest = [each.name for each in signature[len(named) :]]
+
+    def run(tracer: Tracer) -> Any:
+        args = [tracer.input(each.name) for each in named]
+        kwargs = {OTHER_KEYWORDS: tracer.input(rest[0])} if rest else {}
+        return tracer.lower(tracer.forward(Held(tracer, "self", module), args, kwargs))
+
+    texts = set()
+    for tracer in paths(_Tracer, facts, run):
+        calls = _calls(tracer.nodes, tracer.result)
+        ops = _fuse(tracer.nodes, tracer.result)
+        texts.add(tuple(facts.lines(tracer.nodes, tracer.result)))
+        if len(texts) > 1:
+            raise Untraceable("its steps depend on the mode, the arguments, the sizes or the values")
+    if not ops:
+        # Another module of this class may have other children.
+        for node in tracer.nodes:
+            if node.kind == "module":
+                facts.add(f"{facts.constant(_kinds)}({node.target}) == {facts.constant(_kinds(node.held))}")
+        raise Untraceable(NOTHING_TO_FUSE)
+    parameters = [
+        each.name + ("" if each.default is each.empty else f"={facts.constant(each.default)}") for each in named
+    ]
+    forward = facts.function(", ".join(["self", *parameters, *(f"**{name}" for name in rest)]), texts.pop())
+    _confirm(module, forward, code.undecorated(stock), len(named), calls)
+    return Rewiring(code.redecorated(stock, forward), tuple(dict.fromkeys(ops)))
+
+
+def _kinds(child: Module) -> tuple[bool, bool]:
+    return bool(NORMS.of(child)), bool(ACTIVATIONS.of(child))
+
+
+def _calls(nodes: Sequence[Node], result: Any) -> dict[Module, int | None]:
+    """For each child that is called, how many results are taken from it, if it returns a tuple."""
+    users, calls = users_of(nodes, result), {}
+    for node in nodes:
+        if node.kind == "module":
+            places = [each.args[1] for each in users[node] if each is not None and each.name == "getitem"]
+            calls[node.held] = max((place + 1 for place in places if type(place) is int), default=None)
+    return calls
+
+
+def _stub(child: Any, count: int | None, seed: float) -> Callable[..., Any]:
+    """Stands for a child, which may be huge. Its result depends on which child it is, and on every tensor."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        x, *others = (each for each in leaves((args, kwargs)) if isinstance(each, Tensor))
+        width = getattr(child, "out_features", x.shape[-1])
+        x = x + sum(each.mean() * at for at, each in enumerate(others, 1))
+        y = (x[..., torch.arange(width) % x.shape[-1]] + torch.arange(width) * seed).sin()
+        return y if count is None else (y,) * count
+
+    return forward
+
+
+def _confirm(module: Any, ours: Any, stock: Any, count: int, calls: dict[Module, int | None]) -> None:
+    stubbed = [child for child in calls if not any(_kinds(child))]
+    widths = [NORMS.of(child).parts(child)[0] for child in calls if NORMS.of(child)]  # type: ignore[union-attr]
+    widths = [len(each) for each in widths if each is not None]
+    width = (*widths, *(each.in_features for each in calls if hasattr(each, "in_features")), 32)[0]
+    with trial() as random:
+        copies: dict[Module, Module] = {}
+        copy = miniature(module, random, copies)
+        for at, child in enumerate(stubbed, 1):
+            # A global module has no copy.
+            if child in copies:
+                vars(copies[child])["forward"] = _stub(child, calls[child], at)
+        inputs = [random(2, 3, width), *(random(1) for _ in range(count - 1))]
+        results = []
+        for forward in (ours, stock):
+            with torch.random.fork_rng(devices=[]):
+                results.append(forward(copy, *(each.clone() for each in inputs)))
+        require_same(*results)
+
+
+REWIRINGS = Memory(_recognize)
