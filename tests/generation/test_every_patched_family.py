@@ -53,6 +53,19 @@ def logits_and_gradients(model, ids):
     return logits, torch.cat([each.flatten() for each in gradients])
 
 
+@torch.no_grad()
+def assert_the_fused_loss_is_right_or_refused(stock, ids):
+    try:
+        ours = ops.patch(copy.deepcopy(stock), fused_loss=True)
+        torch.manual_seed(0)
+        loss = ours(ids, labels=ids, use_cache=False).loss
+    except (ValueError, NotImplementedError, AttributeError) as error:
+        assert "fused_loss" in str(error)
+    else:
+        torch.manual_seed(0)
+        assert relative_error(loss, stock(ids, labels=ids, use_cache=False).loss) < 1e-5
+
+
 def takes_the_fast_loop(ours, stock, device, **inputs):
     """Assert that the tokens are the stock ones, and so are each fast step's logits."""
     options = {"max_new_tokens": STEPS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0} | inputs
@@ -91,6 +104,7 @@ def checked_verdict(family, device="cpu"):
     results = actual, logits_and_gradients(nudged(stock), ids), logits_and_gradients(stock, ids)
     for mine, near, expected in zip(*results, strict=True):
         assert relative_error(mine, expected) < max(1e-5, 10 * relative_error(near, expected))
+    assert_the_fused_loss_is_right_or_refused(stock, ids)
     try:
         stock.generate(**padded(device), max_new_tokens=STEPS)
     # At these sizes, a few stock models cannot generate.

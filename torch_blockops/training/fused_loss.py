@@ -11,14 +11,13 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torch_blockops import _compat
 from torch_blockops.models import originals
 from torch_blockops.models.loss import causal_lm_loss
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization._compat import is_pretrained_model, placement_hook
-from torch_blockops.training.pending_logits import PendingLogits, pending_loss
+from torch_blockops.training.pending_logits import PendingHead, PendingLogits, pending_loss
 
 
 def language_models_in(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -61,8 +60,9 @@ class _WithPendingLogits:
     def __init__(self, model: Any) -> None:
         object.__setattr__(self, "_model", model)
 
-    def lm_head(self, x: Tensor) -> PendingLogits:
-        return PendingLogits(self._model.lm_head, x)
+    @property
+    def lm_head(self) -> PendingHead:
+        return PendingHead(self._model.lm_head)
 
     loss_function = staticmethod(pending_loss)
 

@@ -61,6 +61,19 @@ class PendingLogits:
         )
 
 
+class PendingHead:
+    """It has the head's attributes, since Mamba, for one, casts the input to the weight's dtype."""
+
+    def __init__(self, head: Any) -> None:
+        self._head = head
+
+    def __call__(self, x: Tensor) -> PendingLogits:
+        return PendingLogits(self._head, x)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+
 def pending_loss(
     logits: PendingLogits,
     labels: Tensor,
@@ -71,6 +84,8 @@ def pending_loss(
     **_: Any,
 ) -> Tensor:
     """It has the arguments and the result of `ForCausalLMLoss` in `transformers`."""
+    if not isinstance(logits, PendingLogits):
+        _refuse("a product of its own")
     head, cap = logits._head, logits._cap
     weight, bias = (head, None) if isinstance(head, QuantizedLinear) else (head.weight, head.bias)
     # In a model that is split among devices, the head's own hook would have moved its input.
