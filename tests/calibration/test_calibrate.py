@@ -130,6 +130,8 @@ def test_an_error_in_the_last_block_leaves_the_model_as_it_was():
 def test_no_family_is_worse_for_it(family):
     if (original := tiny_family(family)) is None:
         pytest.skip("no tiny configuration")
+    if max(getattr(module, "in_features", 0) for module in original.modules()) > 4096:
+        pytest.skip("a layer has its full width, whose Hessian takes gigabytes")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

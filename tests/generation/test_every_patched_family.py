@@ -98,13 +98,13 @@ def checked_verdict(family, device="cpu"):
         ours = ops.patch(copy.deepcopy(stock))
     except ValueError:
         return REFUSED
+    assert_the_fused_loss_is_right_or_refused(stock, ids)
     with counted_ops() as counts:
         actual = logits_and_gradients(ours, ids)
     assert counts
     results = actual, logits_and_gradients(nudged(stock), ids), logits_and_gradients(stock, ids)
     for mine, near, expected in zip(*results, strict=True):
         assert relative_error(mine, expected) < max(1e-5, 10 * relative_error(near, expected))
-    assert_the_fused_loss_is_right_or_refused(stock, ids)
     try:
         stock.generate(**padded(device), max_new_tokens=STEPS)
     # At these sizes, a few stock models cannot generate.

@@ -46,7 +46,8 @@ def expert_names(model: Any, names: Collection[str]) -> dict[str, ExpertNames]:
     }
     markers = {key: marker + 32 * index for index, (key, marker) in enumerate(markers.items())}
     # No conversion takes this for a weight, so it is only renamed.
-    probes = {f"{name}.0.probe": torch.full((), -1.0 - index, device="cpu") for index, name in enumerate(forms)}
+    probed = [f"{name}.0.{each}" for name, form in forms.items() for each in ("", *form.projections)]
+    probes = {f"{each.rstrip('.')}.probe": torch.full((), -1.0 - at, device="cpu") for at, each in enumerate(probed)}
     try:
         published = as_published(plain, markers | probes)
     # A conversion that needs the real sizes is none that we could follow.
@@ -73,7 +74,9 @@ def _names(
             if not (key.startswith(f"{owner}.0.") and key.endswith(".weight")):
                 return None
             projections[projection] = key.removeprefix(f"{owner}.0.").removesuffix(".weight")
-    named = {each: projections.get(each, each) for each in form.projections}
+    # Where the files stack them, `save_pretrained` still renames a projection as it would a dense layer's.
+    renamed = {each: keys[_content(markers[f"{name}.0.{each}.probe"])].split(".")[-2] for each in form.projections}
+    named = renamed | projections
     return ExpertNames(owners, named, parameters, bool(projections), may_be_transposed)
 
 
