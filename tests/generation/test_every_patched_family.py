@@ -96,7 +96,8 @@ def checked_verdict(family, device="cpu"):
     stock, ids = randomized(stock).to(device), token_ids(device, 2, 8)
     try:
         ours = ops.patch(copy.deepcopy(stock))
-    except ValueError:
+    except ValueError as error:
+        assert "has no RMSNorm, gated activation or RoPE" in str(error)
         return REFUSED
     assert_the_fused_loss_is_right_or_refused(stock, ids)
     with counted_ops() as counts:
