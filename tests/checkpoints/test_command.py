@@ -26,9 +26,9 @@ from stored_models import (
 from tiny_models import relative_error, tiny, token_ids, transformers
 
 import torch_blockops as ops
-from torch_blockops.checkpoints import convert
 from torch_blockops.checkpoints.shards import ShardWriter
 from torch_blockops.nn import NVFP4Linear
+from torch_blockops.quantization import layer_quantizer
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def blockops(capsys):
 
 @pytest.mark.parametrize(("format", "rule"), [("nvfp4", None), ("nvfp4", "max"), ("fp8", None)])
 def test_it_writes_what_quantize_makes(format, rule, sharded, blockops, device, tmp_path, monkeypatch):
-    monkeypatch.setattr(convert, "_SLAB_VALUES", 1)
+    monkeypatch.setattr(layer_quantizer, "_SLAB_VALUES", 1)
     out, skip = tmp_path / "new" / "out", ["layers.1.mlp", "o_proj"]
     options = ["--skip", *skip, "--device", device, *(["--scale-rule", rule] if rule else [])]
     blockops("quantize", sharded, out, "--format", format, *options)

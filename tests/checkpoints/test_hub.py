@@ -76,3 +76,15 @@ def test_a_configuration_is_refused_before_more_is_fetched(settings, snapshot, t
         main(["quantize", NAME, str(tmp_path / "out"), "--format", "fp8"]) == 1 and "'awq'" in capsys.readouterr().err
     )
     assert [path.name for path in snapshot.iterdir()] == ["config.json"]
+
+
+def test_a_revision_and_a_subfolder_in_another_cache(snapshot, tmp_path):
+    save_tiny(snapshot)
+    cache = shutil.copytree(tmp_path / "cache", tmp_path / "elsewhere")
+    repository, later = cache / "models--tests--tiny", "abcdef0123" * 4
+    (repository / "refs" / "later").write_text(later)
+    folder = save_tiny(repository / "snapshots" / later / "inner", "qwen2", shard_size="200KB")
+    model = ops.load(NAME, revision="later", subfolder="inner", cache_dir=cache, local_files_only=True, token=False)
+    assert torch.equal(model(IDS).logits, stock(folder)(IDS).logits)
+    with pytest.raises(OSError, match="cannot be downloaded"):
+        ops.load(NAME, revision="later")

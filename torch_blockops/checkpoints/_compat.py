@@ -46,3 +46,30 @@ def forget_implementations(config: Any) -> None:
 def initialize(owner: Any, module: torch.nn.Module) -> None:
     """What `from_pretrained` does to each module of a model, loaded or not."""
     owner._init_weights(module)
+
+
+def resolved_device_map(model: Any, device_map: Any, max_memory: dict[Any, Any] | None) -> dict[str, Any]:
+    """The device of each module, from any `device_map` that `from_pretrained` takes."""
+    from transformers.integrations.accelerate import _get_device_map, check_and_set_device_map
+
+    return _get_device_map(model, check_and_set_device_map(device_map), max_memory, None)
+
+
+def dispatch(model: Any, device_map: dict[str, Any], offload_folder: Any) -> None:
+    """Add Accelerate's hooks as `from_pretrained` does, offloading buffers too."""
+    from transformers.integrations.accelerate import accelerate_dispatch
+
+    accelerate_dispatch(model, None, device_map, offload_folder, None, True)
+
+
+def able_to_generate(model_class: Any) -> Any:
+    """Older remote code expects `generate` from a base class that no longer has it."""
+    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+    return add_generation_mixin_to_remote_model(model_class)
+
+
+def offloaded_tensor(model: Any, key: str) -> Tensor:
+    from transformers.integrations.accelerate import load_offloaded_parameter
+
+    return load_offloaded_parameter(model, key)

@@ -29,7 +29,9 @@ def unquantized_keys(skeleton: Any, shards: Shards, taken: Collection[str]) -> l
     return keys
 
 
-def assembled(skeleton: Any, source: Source, state: dict[str, Tensor], dtype: torch.dtype) -> tuple[Any, list[str]]:
+def assembled(
+    skeleton: Any, source: Source, state: dict[str, Tensor], dtype: torch.dtype, **keywords: Any
+) -> tuple[Any, list[str]]:
     """Return the model, and the tensors for which it has no place.
 
     `transformers` renames and ties the tensors, and computes the buffers that no file holds.
@@ -45,6 +47,7 @@ def assembled(skeleton: Any, source: Source, state: dict[str, Tensor], dtype: to
             dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **keywords,
         )
     # As when one of the experts that are joined into a tensor is missing.
     except (RuntimeError, KeyError) as error:

@@ -27,17 +27,21 @@ from torch_blockops.checkpoints.misreadings import misreadings
 from torch_blockops.checkpoints.shards import Shards, ShardWriter
 from torch_blockops.checkpoints.skeleton import build_skeleton
 from torch_blockops.checkpoints.source import Source
-from torch_blockops.checkpoints.stored_weights import StackedWeight, StoredWeight, replaced_keys, stored_weights
+from torch_blockops.checkpoints.stored_weights import (
+    StackedWeight,
+    StoredWeight,
+    checked_weight,
+    replaced_keys,
+    stored_weights,
+)
 from torch_blockops.checkpoints.writing import Writing
+from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization import report
 from torch_blockops.quantization.formats import format_named, head_format_named
 from torch_blockops.quantization.head import is_tied, untie_settings
 from torch_blockops.quantization.layer_choice import Choice, choose_layers
-from torch_blockops.quantization.layer_quantizer import LayerQuantizer, check_weight, linear_of
-from torch_blockops.reference.fp8 import BLOCK
+from torch_blockops.quantization.layer_quantizer import LayerQuantizer, linear_of
 
-# The CPU's quantizers make many fp32 copies of what they are given, so they get this many values at a time.
-_SLAB_VALUES = 1 << 21
 _NOT_ALL_CACHED = "the Hub is out of reach, and only those of the model's other files that are cached were copied"
 
 
@@ -70,7 +74,7 @@ def convert(
     source = Source(model)
     if find_layouts(source):
         raise ValueError(f"{model} is already quantized")
-    folder, skeleton = source.folder, build_skeleton(source.folder)
+    folder, skeleton = source.folder, build_skeleton(source)
     choice = choose_layers(skeleton, kind, skip, head_kind)
     if not choice.formats:
         message = f"{model} has no torch.nn.Linear that {format} fits and that is not skipped"
@@ -83,7 +87,7 @@ def convert(
     warnings += adapter_warnings(source)
     config = _config(folder, shards, weights, writing, choice)
     quantizer = LayerQuantizer(
-        kind, scale_rule, choice, functools.partial(_checked_weight, shards, weights), HEADROOM if text else 1
+        kind, scale_rule, choice, functools.partial(checked_weight, shards, weights), HEADROOM if text else 1
     )
     not_copied = left_behind(folder, [*companions, *shards.keys, *folder.glob("*.index.json")])
     tokens = 0
@@ -143,7 +147,7 @@ def _write_shards(
             for key in keys:
                 states = {}
                 for name in held_by[key]:
-                    states[weights[name]], errors[name] = state_of(name, _checked_weight(shards, weights, name))
+                    states[weights[name]], errors[name] = state_of(name, checked_weight(shards, weights, name))
                 tensors |= _as_written(writing, states)
                 if key not in replaced:
                     tensors |= writing.of_plain(key, shards.read(key))
@@ -168,11 +172,6 @@ def _as_written(writing: Writing, states: dict[StoredWeight, dict[str, Tensor]])
     return writing.of_experts(first.module, first.parameter, first.stored, projections)
 
 
-def _checked_weight(shards: Shards, weights: dict[str, StoredWeight], name: str) -> Tensor:
-    check_weight(shards.describe(weights[name].key), weight := weights[name].read(shards))
-    return weight
-
-
 def _rounded_copy(model: str, out: Path, device: torch.device) -> Path:
     convert(model, out, "nvfp4", [], None, device)
     return out
@@ -187,17 +186,16 @@ def _rounded(
     quantizer: LayerQuantizer, device: torch.device, name: str, weight: Tensor
 ) -> tuple[dict[str, Tensor], float]:
     """Return the layer's tensors, on the CPU, and its relative error."""
-    states, squared_error, squared_norm = [], 0.0, 0.0
-    for slab in weight.split(max(_SLAB_VALUES // weight.shape[1] // BLOCK, 1) * BLOCK):
-        linear = linear_of(slab.to(device))
-        layer, exact = quantizer.quantized(name, linear), linear.weight.double()
-        squared_error += (layer._decoded_weight(torch.float32) - exact).square_().sum().item()
-        squared_norm += exact.square_().sum().item()
-        states.append(layer.cpu().state_dict())
-    state = {
-        suffix: torch.cat([each[suffix] for each in states]) if tensor.ndim == 2 else tensor
-        for suffix, tensor in states[0].items()
-    }
+    squares = torch.zeros(2, dtype=torch.float64, device=device)
+
+    def add_error(layer: QuantizedLinear, rows: Tensor) -> None:
+        exact = rows.double()
+        squares.add_(
+            torch.stack([(layer._decoded_weight(torch.float32) - exact).square_().sum(), exact.square_().sum()])
+        )
+
+    state = quantizer.in_slabs(name, weight, device, add_error).cpu().state_dict()
+    squared_error, squared_norm = squares.tolist()
     return state, (squared_error / squared_norm) ** 0.5 if squared_norm else 0.0
 
 

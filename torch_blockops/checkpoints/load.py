@@ -5,28 +5,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops.checkpoints.assembly import adapter_warnings, assembled, unquantized_keys
+from torch_blockops.checkpoints.assembly import adapter_warnings, assembled
+from torch_blockops.checkpoints.contents import Contents, Pending, rounded_contents, stored_contents
 from torch_blockops.checkpoints.description import record_in_config
-from torch_blockops.checkpoints.inventory import take_inventory
 from torch_blockops.checkpoints.layouts import described_settings, find_layouts
+from torch_blockops.checkpoints.load_options import DTYPES, LoadOptions
+from torch_blockops.checkpoints.part import WHOLE
+from torch_blockops.checkpoints.placement import place
 from torch_blockops.checkpoints.shards import Shards
 from torch_blockops.checkpoints.skeleton import build_skeleton
 from torch_blockops.checkpoints.source import Source
-from torch_blockops.checkpoints.stored_layers import read_layer
 from torch_blockops.ops import checks
-from torch_blockops.quantization.experts import take_biases
+from torch_blockops.quantization.formats import FORMATS
 from torch_blockops.quantization.head import is_tied, untie
 from torch_blockops.quantization.layer_choice import read_in_inference
 from torch_blockops.quantization.report import listed
-
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def load(
     folder_or_name: str | os.PathLike[str],
     *,
     device: torch.device | str | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
+    quantize: str | None = None,
+    **options: Any,
 ) -> Any:
     """Return the `transformers` model of a safetensors checkpoint, frozen and in eval mode.
 
@@ -37,53 +39,81 @@ def load(
         folder_or_name: a folder, or the name of a model on the Hugging Face Hub.
         device: where the model goes; by default, PyTorch's default device.
         dtype: that of the activations and of the weights that are not quantized; by default, the checkpoint's.
+        quantize: `"nvfp4"`, `"mxfp4"` or `"fp8"`, to quantize a 16-bit checkpoint as it is read, a layer at a time.
+        options: keywords of `from_pretrained`, such as `device_map`, `revision`, `attn_implementation`,
+            `distributed_config`, `trust_remote_code`, or a setting of the model's configuration.
 
     Raises:
         OSError: a file is missing.
         ValueError: a file or a tensor, which the message names, is damaged or in an unknown scheme.
     """
-    checks.dtype_argument("load", dtype, _DTYPES)
+    given = LoadOptions.of(device, dtype, options)
+    if quantize is not None:
+        checks.option("load", "quantize", quantize, tuple(FORMATS))
     device = torch.get_default_device() if device is None else torch.device(device)
-    source = Source(folder_or_name)
+    source = Source(folder_or_name, **given.hub)
     with torch.device("cpu"):
         # What the configuration alone can refuse comes before the weights are fetched.
-        layouts, skeleton = find_layouts(source), build_skeleton(source.folder)
-        shards = Shards(source)
-        inventory = take_inventory(skeleton, shards, layouts)
-        linears = {name: skeleton.get_submodule(name) for name in inventory.layers}
-        layers = {
-            name: read_layer(shards, layout, stored, linears[name].weight.shape).to(device)
-            for name, (stored, layout) in inventory.layers.items()
-        }
-        experts = {each.name: each.read(shards) for each in inventory.experts}
-        state = {key: shards.read(key) for key in unquantized_keys(skeleton, shards, inventory.keys())}
-        dtype = dtype or _own_dtype(skeleton.config, state)
-        read = read_in_inference(skeleton, set(linears.values()))
-        for name, linear in linears.items():
-            if linear is skeleton.get_output_embeddings() and is_tied(skeleton, linear):
-                # As `transformers` does where a file holds both, and they differ.
-                untie(skeleton, name)
-            weight = layers.pop(name)._decoded_weight(torch.float32).cpu() if linear in read else None
-            state[f"{inventory.layers[name][0]}.weight"] = _stand_in(linear.weight, dtype) if weight is None else weight
-        for each in inventory.experts:
-            for parameter in experts[each.name].form.parameters:
-                state[f"{each.name}.{parameter}"] = _stand_in(each.plain.get_parameter(parameter), dtype)
-        model, _ = assembled(skeleton, source, state, dtype)
-    if decoded := [name for name in linears if name not in layers]:
-        message = f"blockops.load: these layers were decoded, since other code reads their weights: {listed(decoded)}"
-        warnings.warn(message, stacklevel=2)
-    for warning in adapter_warnings(source):
-        warnings.warn(f"blockops.load: {warning}", stacklevel=2)
-    for name, layer in layers.items():
-        layer.bias = model.get_submodule(name).bias
-        model.set_submodule(name, layer)
-    for name, module in experts.items():
-        take_biases(module, model.get_submodule(name))
-        model.set_submodule(name, module)
+        if (layouts := find_layouts(source)) and quantize:
+            raise ValueError(f"blockops.load: quantize is {quantize!r}, but {folder_or_name} is already quantized")
+        skeleton = build_skeleton(source, given.trust_remote_code, given.config, given.overrides)
+        shards = Shards(source, given.variant)
+        if quantize:
+            contents, decoded = rounded_contents(skeleton, shards, FORMATS[quantize]), {}
+        else:
+            contents = stored_contents(skeleton, shards, layouts)
+            decoded = _take_out_decoded(skeleton, contents)
+        for warning in [*contents.warnings, *adapter_warnings(source)]:
+            warnings.warn(f"blockops.load: {warning}", stacklevel=2)
+        if given.sharding:
+            model = _sharded(skeleton, source, shards, contents, decoded, given)
+        else:
+            state = {key: shards.read(key) for key in contents.plain_keys}
+            dtype = given.dtype or _own_dtype(skeleton.config, shards, contents)
+            state |= {key: _stand_in(weight, dtype) for key, weight in _weights(skeleton, contents.pending).items()}
+            model, _ = assembled(skeleton, source, state | decoded, dtype, **given.implementations)
+            place(model, contents.pending, device, **given.placement)
+    if given.generation_config is not None:
+        model.generation_config = given.generation_config
     model.name_or_path = model.config.name_or_path = os.fspath(folder_or_name)
-    if layers or experts:
+    if contents.pending:
         record_in_config(model, described_settings(source.folder))
-    return model.to(device).requires_grad_(False).eval()
+    return model.requires_grad_(False).eval()
+
+
+def _sharded(
+    skeleton: Any, source: Source, shards: Shards, contents: Contents, decoded: dict[str, Tensor], given: LoadOptions
+) -> Any:
+    from torch_blockops.checkpoints import sharding
+
+    state: dict[str, Any] = {key: sharding.UnreadTensor(shards, key) for key in contents.plain_keys}
+    state |= {key: sharding.probe_for(weight) for key, weight in _weights(skeleton, contents.pending).items()}
+    dtype = given.dtype or _own_dtype(skeleton.config, shards, contents)
+    keywords = sharding.keywords(contents.pending, given.sharding) | given.implementations
+    model, _ = assembled(skeleton, source, state | decoded, dtype, **keywords)
+    sharding.read_parts(model, contents.pending)
+    return model
+
+
+def _take_out_decoded(skeleton: Any, contents: Contents) -> dict[str, Tensor]:
+    """Return the weights of the layers that cannot stay quantized, under their keys."""
+    linears = {name: skeleton.get_submodule(name) for name, each in contents.pending.items() if "weight" in each.keys}
+    read = read_in_inference(skeleton, set(linears.values()))
+    for name, linear in linears.items():
+        if linear is skeleton.get_output_embeddings() and is_tied(skeleton, linear):
+            # As `transformers` does where a file holds both, and they differ.
+            untie(skeleton, name)
+    layers = {name: contents.pending.pop(name) for name, linear in linears.items() if linear in read}
+    if layers:
+        contents.warnings.append(f"these layers were decoded, since other code reads their weights: {listed(layers)}")
+    cpu = torch.device("cpu")
+    return {each.keys["weight"]: each.read(WHOLE, cpu)._decoded_weight(torch.float32) for each in layers.values()}
+
+
+def _weights(skeleton: Any, pending: dict[str, Pending]) -> dict[str, Tensor]:
+    """The skeleton's weights that are to be quantized, under their keys."""
+    keys = {key: f"{name}.{parameter}" for name, each in pending.items() for parameter, key in each.keys.items()}
+    return {key: skeleton.get_parameter(name) for key, name in keys.items()}
 
 
 def _stand_in(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -91,6 +121,7 @@ def _stand_in(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros((), dtype=dtype).expand(weight.shape)
 
 
-def _own_dtype(config: Any, state: dict[str, Tensor]) -> torch.dtype:
-    candidates = config.dtype, *(tensor.dtype for tensor in state.values())
-    return next((dtype for dtype in candidates if dtype in _DTYPES), torch.bfloat16)
+def _own_dtype(config: Any, shards: Shards, contents: Contents) -> torch.dtype:
+    named = dict(zip(("BF16", "F16", "F32"), DTYPES, strict=True))
+    candidates = config.dtype, *(named.get(shards.dtypes[key]) for key in contents.plain_keys)
+    return next((dtype for dtype in candidates if dtype in DTYPES), torch.bfloat16)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from transformers.modeling_utils import PreTrainedModel
 
-from torch_blockops.checkpoints._compat import saves_only_adapters
+from torch_blockops.checkpoints._compat import offloaded_tensor, saves_only_adapters
 from torch_blockops.checkpoints.description import config_of_layers
 from torch_blockops.checkpoints.file_names import layers_stored_whole
 from torch_blockops.checkpoints.layouts import PACKED
@@ -25,7 +25,7 @@ from torch_blockops.checkpoints.writing import Writing
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.nn.quantized_module import QuantizedModule
 from torch_blockops.nn.stacked_linear import StackedLinear
-from torch_blockops.quantization._compat import is_adapter_wrapper
+from torch_blockops.quantization._compat import is_adapter_wrapper, is_sharded
 from torch_blockops.quantization.formats import module_formats
 from torch_blockops.quantization.report import listed
 
@@ -49,7 +49,10 @@ def _save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
     for warning in misreadings(writing, settings):
         warnings.warn(f"blockops: {warning}", stacklevel=2)
     if writing.changes_state():
-        call.arguments["state_dict"] = writing.of_state(self.state_dict() if state is None else state)
+        state = self.state_dict() if state is None else state
+        # Under their new names, `transformers` would not find those that are offloaded.
+        held = {key: offloaded_tensor(self, key) if each.is_meta else each for key, each in state.items()}
+        call.arguments["state_dict"] = writing.of_state(held)
     with _described_as(self.config, settings):
         result = _stock_save(*call.args, **call.kwargs)
     _warn_if_hidden(Path(call.arguments["save_directory"]))
@@ -86,6 +89,8 @@ def _check_saveable(writing: Writing) -> None:
     refusal = f"blockops: this {type(model).__name__} cannot be saved, since"
     if _holds_foreign_codes(model):
         raise ValueError(f"{refusal} another library has quantized some of it, which we cannot describe")
+    if any(map(is_sharded, model.modules())):
+        raise ValueError(f"{refusal} this process holds only a part of its quantized weights")
     if wrapped := [name for name, module in model.named_modules() if is_adapter_wrapper(module)]:
         raise ValueError(f"{refusal} adapters wrap {listed(wrapped)}; save the PEFT model, or unload the adapters")
     if rearranged := sorted(writing.formats.keys() - {*layers_stored_whole(model), *writing.names}):

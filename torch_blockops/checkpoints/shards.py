@@ -20,13 +20,13 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 class Shards:
     """Reads every header at once, so that a missing or truncated file is found before any work is done."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, variant: str | None = None) -> None:
         self.folder = source.folder
         self.keys: dict[Path, list[str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._dtypes: dict[str, str] = {}
+        self.dtypes: dict[str, str] = {}
         self._open: Callable[[Path], Any] | None = None
-        for path, listed in _listing(source).items():
+        for path, listed in _listing(source, variant).items():
             with _opened(path) as file:
                 held = file.keys()
                 if absent := sorted(listed - set(held)):
@@ -34,7 +34,7 @@ class Shards:
                 self.keys[path] = sorted(listed or held)
                 for key in self.keys[path]:
                     header = file.get_slice(key)
-                    self.shapes[key], self._dtypes[key] = tuple(header.get_shape()), header.get_dtype()
+                    self.shapes[key], self.dtypes[key] = tuple(header.get_shape()), header.get_dtype()
         self._paths = {key: path for path, keys in self.keys.items() for key in keys}
 
     def __contains__(self, key: str) -> bool:
@@ -44,10 +44,10 @@ class Shards:
         return f"{key} in {self._paths[key]}"
 
     def holds_codes(self, key: str) -> bool:
-        return self._dtypes[key] not in ("BF16", "F16", "F32", "F64")
+        return self.dtypes[key] not in ("BF16", "F16", "F32", "F64")
 
     def nbytes(self, key: str) -> int:
-        bits = re.search(r"\d+", self._dtypes[key])
+        bits = re.search(r"\d+", self.dtypes[key])
         return math.prod(self.shapes[key]) * (int(bits[0]) if bits else 8) // 8
 
     @contextmanager
@@ -61,12 +61,16 @@ class Shards:
             finally:
                 self._open = outer
 
-    def read(self, key: str, index: int | None = None) -> Tensor:
-        """Return a copy on the CPU of a tensor, or of one index of its first dimension."""
+    def mapped(self, key: str) -> Tensor:
+        """Return a tensor that lies in the file, so that only the pages that are used are read."""
         path = self._paths[key]
         with nullcontext(self._open(path)) if self._open else _opened(path) as file:
-            tensor = (file.get_tensor(key) if index is None else file.get_slice(key)[index]).clone()
-        if tensor.is_floating_point() and _holds_nan(tensor):
+            return file.get_tensor(key)
+
+    def read(self, key: str, index: Any = ...) -> Tensor:
+        """Return a copy on the CPU of a tensor, or of a part of it."""
+        tensor = self.mapped(key)[index].clone(memory_format=torch.contiguous_format)
+        if holds_nan(tensor):
             raise ValueError(f"{self.describe(key)} holds NaN")
         return tensor
 
@@ -96,25 +100,27 @@ class ShardWriter:
             write_json(self._folder / INDEX, {"metadata": {"total_size": self._bytes}, "weight_map": self._files})
 
 
-def _holds_nan(tensor: Tensor) -> bool:
-    pieces = tensor.flatten().split(1 << 24) if tensor.numel() else ()
+def holds_nan(tensor: Tensor) -> bool:
+    pieces = tensor.flatten().split(1 << 24) if tensor.numel() and tensor.is_floating_point() else ()
     if tensor.dtype is torch.float8_e4m3fn:
         # The CPU's `isnan` would convert each value.
         return any((piece.view(torch.uint8) | 0x80).max() == 0xFF for piece in pieces)
     return any((piece.float() if tensor.itemsize == 1 else piece).isnan().any() for piece in pieces)
 
 
-def _listing(source: Source) -> dict[Path, set[str]]:
+def _listing(source: Source, variant: str | None) -> dict[Path, set[str]]:
     """Return the files that `transformers` would read, each with the tensors that an index puts in it."""
     config = source.folder / "config.json"
+    # A variant's name comes before the last suffix.
+    single, index = (f".{variant}.".join(name.rsplit(".", 1)) if variant else name for name in (SINGLE, INDEX))
     if (named := read_json(config).get("transformers_weights")) is None:
-        first = next((path for path in map(source.file, (SINGLE, INDEX)) if path.exists() or path.is_symlink()), None)
+        first = next((path for path in map(source.file, (single, index)) if path.exists() or path.is_symlink()), None)
     elif _is_file_name(named) and named.endswith((".safetensors", ".safetensors.index.json")):
         first = source.file(named)
     else:
         raise ValueError(f"{config} has transformers_weights {named!r}, which is not a safetensors file beside it")
     if first is None:
-        raise FileNotFoundError(f"{source.folder} has neither {SINGLE} nor {INDEX}; pickled weights are never read")
+        raise FileNotFoundError(f"{source.folder} has neither {single} nor {index}; pickled weights are never read")
     if first.suffix == ".safetensors":
         return {first: set()}
     files = read_json(first).get("weight_map")

@@ -4,14 +4,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from torch_blockops.checkpoints import companions
 from torch_blockops.checkpoints.files import first_line
 
 
 class Source:
-    def __init__(self, folder_or_name: str | os.PathLike[str]) -> None:
-        self.folder = path = Path(folder_or_name).expanduser()
+    def __init__(self, folder_or_name: str | os.PathLike[str], subfolder: str = "", **hub: Any) -> None:
+        """`hub` holds keywords of `hf_hub_download`, which a folder has no use for."""
+        self._root = path = Path(folder_or_name).expanduser()
+        self.folder, self._subfolder, self._hub = path / subfolder, Path(subfolder), hub
         self._repository: str | None = None
         if path.is_dir():
             return
@@ -23,8 +26,10 @@ class Source:
 
         self._repository = folder_or_name
         with self._downloading():
-            # The folder is named for its commit, to which the other files are then held.
-            self.folder = Path(hf_hub_download(folder_or_name, "config.json")).parent
+            config = Path(hf_hub_download(folder_or_name, (self._subfolder / "config.json").as_posix(), **hub))
+        self.folder, self._root = config.parent, config.parents[len(self._subfolder.parts)]
+        # The root is named for its commit, to which the other files are then held.
+        self._hub = hub | {"revision": self._root.name}
 
     def file(self, name: str) -> Path:
         """Return the path of a file, which does not exist if the model has none or, offline, if it is not cached."""
@@ -32,8 +37,16 @@ class Source:
             from huggingface_hub import errors, hf_hub_download
 
             with self._downloading(), suppress(errors.EntryNotFoundError):
-                hf_hub_download(self._repository, name, revision=self.folder.name)
+                hf_hub_download(self._repository, (self._subfolder / name).as_posix(), **self._hub)
         return self.folder / name
+
+    def remote_class(self, reference: str) -> Any:
+        """Run the checkpoint's own code, and return the class that an entry of its `auto_map` names."""
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        # As in `from_pretrained`, the code lies beside a subfolder, and another repository's is its latest.
+        hub = {name: value for name, value in self._hub.items() if name != "revision" or "--" not in reference}
+        return get_class_from_dynamic_module(reference, self._repository or self._root, **hub)
 
     def fetch_companions(self) -> bool:
         """Return False if the Hub is out of reach, so that the cache may lack some of them."""

@@ -35,5 +35,7 @@ def stack(state: dict[str, Tensor]) -> None:
         counts[match[1]] = max(counts[match[1]], int(match[2]) + 1)
     for owner, count in counts.items():
         for parts in (("gate", "up"), ("down",)):
-            experts = [[state.pop(f"{owner}.{index}.{part}_proj.weight") for part in parts] for index in range(count)]
+            keys = [[f"{owner}.{index}.{part}_proj.weight" for part in parts] for index in range(count)]
+            # Indexing reads a tensor that is still in its file.
+            experts = [[state.pop(key)[...] for key in each] for each in keys]
             state[f"{owner}.{'_'.join(parts)}_proj"] = torch.stack([torch.cat(each).t() for each in experts])

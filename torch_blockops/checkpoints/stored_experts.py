@@ -1,6 +1,6 @@
 """Turns a checkpoint's quantized experts into our module, whether it holds each apart or all of them stacked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,14 +8,17 @@ from torch import Tensor
 
 from torch_blockops.checkpoints.expert_names import ExpertNames
 from torch_blockops.checkpoints.layouts import CALIBRATION_SUFFIXES, FileLayout
+from torch_blockops.checkpoints.part import WHOLE, Part
 from torch_blockops.checkpoints.shards import Shards
 from torch_blockops.checkpoints.stored_layers import checked_layer, layout_of, read_layer
 from torch_blockops.nn.expert_form import ExpertForm
 from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.quantized_linear import QuantizedLinear
-from torch_blockops.quantization.experts import expert_matrices, quantized_experts, stacked_weights
+from torch_blockops.quantization.experts import expert_matrices, quantized_experts
 from torch_blockops.quantization.formats import FP8
 from torch_blockops.reference.fp8 import BLOCK
+
+_LayerOf = Callable[[str, Tensor], QuantizedLinear]
 
 
 @dataclass(frozen=True)
@@ -34,28 +37,43 @@ class StoredExperts:
         own = {layout.stacked_key(stored, each) for stored, layout in self.parts.values() for each in layout.suffixes}
         return own | {f"{stored}_{each}" for stored, _ in self.parts.values() for each in CALIBRATION_SUFFIXES}
 
-    def read(self, shards: Shards) -> QuantizedExperts:
-        """Return the module on the CPU, with the biases of `plain`."""
+    def read(self, shards: Shards, part: Part, device: torch.device) -> QuantizedExperts:
+        """Return a module with some of the experts, and with the biases of `plain`."""
+        kinds: set[str] = set()
         with shards.kept_open():
-            layers = self._stacked(shards) if self.are_stacked else self._apart(shards)
-        if len(kinds := {type(layer).__name__ for layer in layers.values()}) > 1:
-            raise ValueError(f"{shards.folder} has the experts of {self.name} in several formats: {sorted(kinds)}")
-        return quantized_experts(self.name, self.plain, lambda name, _: layers[name])
+            layer_of = (self._stacked if self.are_stacked else self._apart)(shards, device)
 
-    def _apart(self, shards: Shards) -> dict[str, QuantizedLinear]:
-        shapes = {name: matrix.shape for name, matrix in expert_matrices(self.name, self.plain)}
-        return {name: read_layer(shards, layout, stored, shapes[name]) for name, (stored, layout) in self.parts.items()}
+            def of_one_kind(name: str, matrix: Tensor) -> QuantizedLinear:
+                kinds.add(type(layer := layer_of(name, matrix)).__name__)
+                if len(kinds) > 1:
+                    raise ValueError(
+                        f"{shards.folder} has the experts of {self.name} in several formats: {sorted(kinds)}"
+                    )
+                return layer
 
-    def _stacked(self, shards: Shards) -> dict[str, QuantizedLinear]:
-        layers, weights = {}, stacked_weights(self.plain)
+            return quantized_experts(self.name, self.plain, of_one_kind, part.of)
+
+    def _apart(self, shards: Shards, device: torch.device) -> _LayerOf:
+        def layer_of(name: str, matrix: Tensor) -> QuantizedLinear:
+            stored, layout = self.parts[name]
+            return read_layer(shards, layout, stored, name, matrix.shape, WHOLE, device)
+
+        return layer_of
+
+    def _stacked(self, shards: Shards, device: torch.device) -> _LayerOf:
+        found = {}
         for parameter, (stored, layout) in self.parts.items():
             places = {buffer: shards.describe(layout.stacked_key(stored, buffer)) for buffer in layout.suffixes}
             for projection, stacks in _projections(shards, layout, stored, self.plain, parameter).items():
-                for index, matrix in enumerate(weights[projection]):
-                    tensors = {buffer: stack[index] for buffer, stack in stacks.items()}
-                    layer = checked_layer(layout, matrix.shape, tensors, places.__getitem__)
-                    layers[f"{self.name}.{index}.{projection}"] = layer
-        return layers
+                found[projection] = layout, stacks, places
+
+        def layer_of(name: str, matrix: Tensor) -> QuantizedLinear:
+            index, projection = name.split(".")[-2:]
+            layout, stacks, places = found[projection]
+            tensors = {buffer: stack[int(index)] for buffer, stack in stacks.items()}
+            return checked_layer(layout, name, matrix.shape, tensors, places.__getitem__, WHOLE, device)
+
+        return layer_of
 
 
 def find_experts(
@@ -102,7 +120,7 @@ def _projections(
     is_transposed = fits[1] and (form.is_transposed or not fits[0])
     result: dict[str, dict[str, Tensor]] = {projection: {} for projection in projections}
     for position, (buffer, key) in enumerate(keys.items()):
-        tensor = shards.read(key)
+        tensor = shards.mapped(key)
         tensor = tensor.flatten(2) if layout.has_block_dimension and tensor.ndim == 4 else tensor
         if position and tensor.numel() in (1, count, count * len(projections)):
             # One scale for all, for each expert, or for each of its projections.

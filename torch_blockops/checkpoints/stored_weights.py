@@ -13,6 +13,7 @@ from torch_blockops.nn.expert_form import ExpertForm
 from torch_blockops.quantization.experts import expert_matrices
 from torch_blockops.quantization.head import is_tied
 from torch_blockops.quantization.layer_choice import Choice
+from torch_blockops.quantization.layer_quantizer import check_weight
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,11 @@ def stored_weights(skeleton: Any, shards: Shards, choice: Choice) -> dict[str, S
         else:
             weights |= _stacked(shards, name, choice.experts[name], names)
     return weights
+
+
+def checked_weight(shards: Shards, weights: dict[str, StoredWeight], name: str) -> Tensor:
+    check_weight(shards.describe(weights[name].key), weight := weights[name].read(shards))
+    return weight
 
 
 def replaced_keys(weights: dict[str, StoredWeight]) -> set[str]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import casts, checks
+from torch_blockops.quantization._compat import is_sharded
 from torch_blockops.reference.precision import gradient_dtype
 from torch_blockops.training.loss_gradients import Loss, Settings
 
@@ -80,6 +81,8 @@ def _as_scalar(count: Tensor | int, x: Tensor) -> Tensor:
 
 def _checked_classes(x: Tensor, weight: Tensor | QuantizedLinear, labels: Tensor, bias: Tensor | None) -> int:
     if isinstance(weight, QuantizedLinear):
+        if is_sharded(weight):
+            raise TypeError(f"blockops.{_NAME}: weight is split across processes, but must be whole")
         shape, held = [weight.out_features, weight.in_features], getattr(weight, weight._weight_buffers[0])
     elif isinstance(weight, Tensor):
         shape, held = list(weight.shape), weight

@@ -26,7 +26,7 @@ class ChannelFP8Linear(FP8Linear):
         raise TypeError("blockops: only load makes layers with scales by channel; use FP8Linear.from_linear")
 
     def _product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        ones = self.weight_scale_inv.new_ones(ceil_div(self.out_features, BLOCK), ceil_div(self.in_features, BLOCK))
+        ones = self.weight_scale_inv.new_ones([ceil_div(size, BLOCK) for size in self.weight.shape])
         # The product of the bare codes would overflow fp16.
         return (self._blockwise_product(x, ones, torch.float32) * self.weight_scale_inv[:, 0]).to(dtype)
 

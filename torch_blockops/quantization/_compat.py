@@ -8,6 +8,8 @@ import torch
 
 # Where Accelerate keeps its hook and the `forward` that this wraps.
 PLACEMENT_ATTRIBUTES = "_hf_hook", "_old_forward"
+# With this flag, a parallel plan gives a module plain tensors. Of our modules, only those that a plan wraps have it.
+TAKES_LOCAL_TENSORS = "_hf_quantized_needs_local_tp"
 
 
 def is_pretrained_model(module: torch.nn.Module) -> bool:
@@ -40,6 +42,10 @@ def placement_hook(layer: torch.nn.Module) -> Any:
     is_stock = getattr(getattr(layer, "_old_forward", None), "__func__", None) is type(layer).forward
     hook = getattr(layer, "_hf_hook", None)
     return hook if is_stock and type(hook).__name__ == "AlignDevicesHook" else None
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    return TAKES_LOCAL_TENSORS in vars(module)
 
 
 def is_adapter_wrapper(module: torch.nn.Module) -> bool:

@@ -57,10 +57,17 @@ def expert_matrices(name: str, experts: Module) -> Iterator[tuple[str, Tensor]]:
         yield from ((f"{name}.{index}.{projection}", matrix) for index, matrix in enumerate(stack))
 
 
-def quantized_experts(name: str, experts: Any, layer_of: Callable[[str, Tensor], QuantizedLinear]) -> QuantizedExperts:
-    """`layer_of` makes the layer for each of the `expert_matrices`. The biases are shared with `experts`."""
+def quantized_experts(
+    name: str, experts: Any, layer_of: Callable[[str, Tensor], QuantizedLinear], kept: Callable[[int], range] = range
+) -> QuantizedExperts:
+    """`layer_of` makes the layer for each of the `expert_matrices`. The biases are shared with `experts`.
+
+    `kept` gives, for the number of experts, those that the result holds.
+    """
     projections = {
-        projection: StackedLinear([layer_of(f"{name}.{index}.{projection}", each) for index, each in enumerate(stack)])
+        projection: StackedLinear(
+            [layer_of(f"{name}.{index}.{projection}", stack[index]) for index in kept(len(stack))]
+        )
         for projection, stack in stacked_weights(experts).items()
     }
     result = QuantizedExperts(_with_parameters(experts, lambda own: own.to("meta")), projections)

@@ -11,7 +11,7 @@ from torch_blockops.nn.mxfp4_linear import MXFP4Linear
 from torch_blockops.nn.nvfp4_linear import NVFP4Linear
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import checks
-from torch_blockops.reference import mx, nvfp4
+from torch_blockops.reference import fp8, mx, nvfp4
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,16 @@ class Format:
     scale_rules: tuple[str, ...]
     # If so, the layer's `from_linear` takes a `global_scale`.
     has_global_scale: bool
+    # The outputs and the inputs that share a scale. None stands for all.
+    block: tuple[int, int | None]
 
 
-FP8 = Format("fp8", FP8Linear, 1, ("max",), False)
-NVFP4 = Format("nvfp4", NVFP4Linear, nvfp4.BLOCK, ("mse", "max"), True)
-MXFP4 = Format("mxfp4", MXFP4Linear, mx.BLOCK, ("even", "floor", "rceil"), False)
+FP8 = Format("fp8", FP8Linear, 1, ("max",), False, (fp8.BLOCK, fp8.BLOCK))
+NVFP4 = Format("nvfp4", NVFP4Linear, nvfp4.BLOCK, ("mse", "max"), True, (1, nvfp4.BLOCK))
+MXFP4 = Format("mxfp4", MXFP4Linear, mx.BLOCK, ("even", "floor", "rceil"), False, (1, mx.BLOCK))
 FORMATS = {format.name: format for format in (FP8, NVFP4, MXFP4)}
 # Other libraries write this one. We read it and save it again, but do not make it.
-CHANNEL_FP8 = Format("fp8 by channel", ChannelFP8Linear, 1, (), False)
+CHANNEL_FP8 = Format("fp8 by channel", ChannelFP8Linear, 1, (), False, (1, None))
 
 
 def format_named(name: str, scale_rule: str | None) -> Format:

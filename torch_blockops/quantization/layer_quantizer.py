@@ -11,6 +11,10 @@ from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import checks
 from torch_blockops.quantization.formats import Format
 from torch_blockops.quantization.layer_choice import Choice
+from torch_blockops.reference.fp8 import BLOCK
+
+# The CPU's quantizers make many fp32 copies of what they are given, so they get this many values at a time.
+_SLAB_VALUES = 1 << 21
 
 
 class LayerQuantizer:
@@ -43,6 +47,24 @@ class LayerQuantizer:
         if format.has_global_scale:
             options["global_scale"] = self.global_scale(name).to(linear.weight.device)
         return from_linear(linear, **options)
+
+    def in_slabs(
+        self,
+        name: str,
+        weight: Tensor,
+        device: torch.device,
+        watch: Callable[[QuantizedLinear, Tensor], None] = lambda *_: None,
+    ) -> QuantizedLinear:
+        """Quantize a weight on `device` a few rows at a time. `watch` sees each slab's layer, and its rows."""
+        slabs = []
+        for rows in weight.split(max(_SLAB_VALUES // weight.shape[1] // BLOCK, 1) * BLOCK):
+            slabs.append(self.quantized(name, linear := linear_of(rows.to(device))))
+            watch(slabs[-1], linear.weight)
+        layer = self.format_of(name).layer(weight.shape[1], weight.shape[0], False, "meta", None)
+        for buffer, first in slabs[0].named_buffers():
+            whole = torch.cat([each.get_buffer(buffer) for each in slabs]) if first.ndim == 2 else first
+            layer.register_buffer(buffer, whole)
+        return layer
 
     def format_of(self, name: str) -> Format:
         return self._formats.get(name, self._format)

@@ -1,4 +1,3 @@
-import logging
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
@@ -27,8 +26,6 @@ from torch_blockops.quantization.layer_quantizer import LayerQuantizer, check_we
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _LayerOf = Callable[[str, torch.nn.Linear], QuantizedLinear]
-
-_log = logging.getLogger("torch_blockops.quantization")
 
 
 def quantize(
@@ -166,13 +163,7 @@ def _report(model: torch.nn.Module, format: Format, choice: Choice) -> None:
     chosen = {*choice.layers.values(), *choice.experts.values(), *heads}
     now = sum(sizes[each] for module in chosen for name, each in module.named_parameters() if "bias" not in name)
     share = (before + now) / max(before + sum(sizes.values()), 1)
-    for line in (report.share_line(share), *report.reason_lines(choice.reasons)):
-        _log.info(line)
-    if choice.unfit:
-        warnings.warn(
-            f"blockops.quantize: these layers stay unquantized, since their in_features is not a multiple of "
-            f"{format.width_multiple}: {', '.join(choice.unfit)}",
-            stacklevel=3,
-        )
-    if warning := report.small_share_warning(share):
-        warnings.warn(f"blockops.quantize: {warning}", stacklevel=3)
+    report.log_choice(share, choice.reasons)
+    for warning in (report.unfit_warning(format.width_multiple, choice.unfit), report.small_share_warning(share)):
+        if warning:
+            warnings.warn(f"blockops.quantize: {warning}", stacklevel=3)

@@ -1,8 +1,11 @@
 """The sentences in which `quantize` and the command say what they did."""
 
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+
+_log = logging.getLogger("torch_blockops.quantization")
 
 
 def listed(names: Iterable[str]) -> str:
@@ -33,6 +36,20 @@ def plain_rounding_warnings(reasons: dict[str, str]) -> list[str]:
 
 def share_line(share: float) -> str:
     return f"The quantized layers held {share:.1%} of the weights' bytes."
+
+
+def log_choice(share: float, reasons: dict[str, str]) -> None:
+    for line in (share_line(share), *reason_lines(reasons)):
+        _log.info(line)
+
+
+def unfit_warning(width_multiple: int, names: Collection[str]) -> str | None:
+    if not names:
+        return None
+    return (
+        f"these layers stay unquantized, since their in_features is not a multiple of {width_multiple}: "
+        f"{', '.join(names)}"
+    )
 
 
 def small_share_warning(share: float) -> str | None:

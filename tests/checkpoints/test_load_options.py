@@ -1,0 +1,223 @@
+"""The keywords that `load` shares with `from_pretrained`, and quantizing while reading."""
+
+import logging
+import os
+import shutil
+import sys
+
+import pytest
+import torch
+from stored_models import UP, edited_json, edited_tensors, names_of, run_blockops, same_bytes, save_tiny, stock
+from tiny_families import tiny_family
+from tiny_models import LAYERS, token_ids, transformers
+
+import torch_blockops as ops
+from torch_blockops.nn.experts import QuantizedExperts
+
+IDS = token_ids("cpu")
+REMOTE_CODE = """
+import os
+from transformers import LlamaConfig, LlamaForCausalLM
+
+os.environ["BLOCKOPS_TEST_CODE_RAN"] = "1"
+
+
+class DoublingConfig(LlamaConfig):
+    model_type = "doubling"
+
+
+class DoublingModel(LlamaForCausalLM):
+    config_class = DoublingConfig
+
+    def forward(self, input_ids, **keywords):
+        output = super().forward(input_ids, **keywords)
+        output.logits = 2 * output.logits
+        return output
+"""
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("plain"), "qwen2", tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def packed(plain, tmp_path_factory):
+    ops.quantize(stock(plain), "nvfp4").save_pretrained(folder := tmp_path_factory.mktemp("packed"))
+    return folder
+
+
+def assert_same_state(model, expected):
+    ours, theirs = model.state_dict(), expected.state_dict()
+    assert ours.keys() == theirs.keys() and all(same_bytes(ours[key].cpu(), theirs[key].cpu()) for key in ours)
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [
+        *(("qwen2", format) for format in ("nvfp4", "mxfp4", "fp8")),
+        ("mixtral", "nvfp4"),
+        pytest.param("gpt_oss", "mxfp4", marks=pytest.mark.full),
+        pytest.param("llama4_text", "nvfp4", marks=pytest.mark.full),
+        pytest.param("jamba", "fp8", marks=pytest.mark.full),
+    ],
+)
+def test_quantizing_while_reading_gives_the_model_that_the_command_does(family, format, device, tmp_path, capsys):
+    tiny_family(family).save_pretrained(source := tmp_path / "source", max_shard_size="200KB")
+    run_blockops(capsys, "quantize", source, tmp_path / "out", "--format", format, "--device", "cpu")
+    model, expected = ops.load(source, quantize=format, device=device), ops.load(tmp_path / "out", device=device)
+    assert_same_state(model, expected)
+    assert torch.equal(*(each(IDS.to(device), use_cache=False).logits for each in (model, expected)))
+    assert bool(names_of(model, QuantizedExperts)) == (family != "qwen2")
+    model.save_pretrained(tmp_path / "again")
+    assert_same_state(ops.load(tmp_path / "again"), expected)
+
+
+def test_quantizing_while_reading_holds_one_weight_at_a_time(plain, monkeypatch, caplog):
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    from torch_blockops.checkpoints.shards import Shards
+
+    read, weights, most = Shards.read, [], []
+
+    def watched(self, key, *index):
+        tensor = read(self, key, *index)
+        if key.endswith("proj.weight"):
+            weights.append(StorageWeakRef(tensor.untyped_storage()))
+            most.append(sum(not each.expired() for each in weights))
+        return tensor
+
+    monkeypatch.setattr(Shards, "read", watched)
+    with caplog.at_level(logging.INFO, "torch_blockops.quantization"):
+        ops.load(plain, quantize="nvfp4")
+    # The second is a sibling, which is read for their shared scale.
+    assert len(most) >= 7 * LAYERS and max(most) == 2
+    assert "of the weights' bytes" in caplog.text
+
+
+def test_quantizing_while_reading_names_what_is_wrong(plain, packed, tmp_path):
+    with pytest.raises(ValueError, match="quantize is 'int4', but must be 'fp8' or"):
+        ops.load(plain, quantize="int4")
+    with pytest.raises(ValueError, match="is already quantized"):
+        ops.load(packed, quantize="nvfp4")
+    with edited_tensors(shutil.copytree(plain, tmp_path / "bad")) as tensors:
+        tensors[f"{UP}.weight"][3, 5] = torch.inf
+    with pytest.raises(ValueError, match=f"{UP}.weight in .* holds NaN or infinity"):
+        ops.load(tmp_path / "bad", quantize="nvfp4")
+    with pytest.warns(UserWarning, match="not a multiple of 32: model.layers.0.mlp.down_proj"):
+        model = ops.load(save_tiny(tmp_path / "odd", intermediate_size=48), quantize="mxfp4")
+    assert len(names_of(model, ops.nn.MXFP4Linear)) == 6 * LAYERS
+
+
+def test_the_model_does_not_depend_on_its_files(packed, tmp_path):
+    model = ops.load(folder := shutil.copytree(packed, tmp_path / "copy"))
+    with (path := folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert_same_state(model, ops.load(packed))
+
+
+@pytest.mark.parametrize("device_map", ["auto", "cpu", {"": "cpu"}, torch.device("cpu")], ids=str)
+def test_a_device_map_of_one_device_adds_no_hooks(device_map, packed):
+    model = ops.load(packed, device_map=device_map)
+    assert_same_state(model, ops.load(packed))
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(("family", "format"), [("qwen2", "nvfp4"), ("qwen2", "fp8"), ("gpt_oss", "mxfp4")])
+def test_offloaded_layers_give_the_same_tokens(family, format, device, tmp_path):
+    ops.quantize(tiny_family(family), format).save_pretrained(folder := tmp_path / "model")
+    whole, ids = ops.load(folder, device=device), IDS.to(device)
+    places = {name: device for name, _ in whole.model.named_children() if name != "layers"}
+    places |= {f"layers.{index}": "cpu" if index else "disk" for index in range(len(whole.model.layers))}
+    device_map = {"lm_head": device} | {f"model.{name}": place for name, place in places.items()}
+    model = ops.load(folder, device_map=device_map, offload_folder=tmp_path / "offload")
+    assert all(buffer.is_meta for buffer in model.model.layers[0].buffers())
+    assert torch.equal(model(ids).logits, whole(ids).logits)
+    expected = whole.generate(ids, max_new_tokens=4, do_sample=False)
+    assert torch.equal(ops.patch(model).generate(ids, max_new_tokens=4, do_sample=False), expected)
+    model.save_pretrained(tmp_path / "again")
+    assert_same_state(ops.load(tmp_path / "again"), whole)
+
+
+def test_what_another_model_left_in_the_offload_folder_is_not_used(plain, packed, tmp_path):
+    ops.quantize(stock(plain), "nvfp4", scale_rule="max").save_pretrained(tmp_path / "other")
+    options = {"device_map": {"": "disk"}, "offload_folder": tmp_path / "offload"}
+    ops.load(tmp_path / "other", **options)
+    assert torch.equal(ops.load(packed, **options)(IDS).logits, ops.load(packed)(IDS).logits)
+
+
+@pytest.mark.parametrize("quantize", [None, "nvfp4"])
+def test_an_automatic_map_counts_quantized_sizes(quantize, tmp_path):
+    folder = save_tiny(tmp_path / "plain", num_hidden_layers=8)
+    (whole := ops.quantize(stock(folder), "nvfp4")).save_pretrained(tmp_path / "packed")
+    size = sum(each.nbytes for each in whole.state_dict().values())
+
+    def offloaded(memory):
+        options = {"max_memory": {"cpu": memory}, "offload_folder": tmp_path / "offload", "quantize": quantize}
+        model = ops.load(folder if quantize else tmp_path / "packed", device_map="auto", **options)
+        assert torch.equal(model(IDS).logits, whole(IDS).logits)
+        return sum(each.nbytes for each in model.state_dict().values() if each.is_meta)
+
+    assert offloaded(int(1.3 * size)) == 0 and size // 2 < offloaded(size // 2) < size
+
+
+def test_settings_and_implementations_reach_the_model(packed):
+    settings = transformers.GenerationConfig(max_new_tokens=3)
+    options = {"attn_implementation": "eager", "rms_norm_eps": 0.5, "generation_config": settings}
+    model = ops.load(packed, torch_dtype="bfloat16", use_safetensors=True, low_cpu_mem_usage=True, **options)
+    assert model.dtype is torch.bfloat16 and model.model.norm.variance_epsilon == 0.5
+    assert len(model(IDS, output_attentions=True).attentions) == LAYERS
+    assert model.generate(IDS).shape[1] == IDS.shape[1] + 3
+    config = transformers.AutoConfig.from_pretrained(packed, rms_norm_eps=0.25)
+    model = ops.load(packed, config=config, dtype="auto")
+    assert model.dtype is torch.float32 and model.model.norm.variance_epsilon == 0.25
+    assert hasattr(config, "quantization_config")
+
+
+def test_a_subfolder_and_a_variant(packed, tmp_path):
+    ops.load(packed).save_pretrained(tmp_path / "four" / "bits", variant="small", max_shard_size="100KB")
+    assert_same_state(ops.load(tmp_path, subfolder="four/bits", variant="small"), ops.load(packed))
+    with pytest.raises(OSError, match=r"neither model\.large\.safetensors nor model\.safetensors\.index\.large\.json"):
+        ops.load(tmp_path, subfolder="four/bits", variant="large")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"devcie": "cpu"}, TypeError, "devcie is no keyword of load"),
+        ({"output_loading_info": True}, TypeError, "output_loading_info is no keyword of load"),
+        ({"dtype": "int8"}, TypeError, "dtype is int8"),
+        ({"config": "folder"}, TypeError, "config is a str"),
+        ({"weights_only": False}, ValueError, "it unpickles nothing"),
+        ({"quantization_config": {}}, ValueError, "quantization_config cannot be"),
+        ({"device": "cpu", "device_map": "auto"}, ValueError, "device and device_map both place"),
+        ({"device_map": "auto", "tp_plan": "auto"}, ValueError, "device_map and tp_plan both place"),
+        ({"device_map": {"": "disk"}}, ValueError, "no offload_folder"),
+        ({"device_map": {"model.layers.0": "cpu"}}, ValueError, "no device for the whole of model.layers.1"),
+        ({"distributed_config": {"fsdp_size": 2}}, ValueError, "fsdp_size must be 1"),
+        ({"intermediate_size": 128}, ValueError, "has shape"),
+    ],
+    ids=str,
+)
+def test_what_load_cannot_do_is_named(options, error, message, packed):
+    with pytest.raises(error, match=message):
+        ops.load(packed, **options)
+
+
+def test_remote_code_runs_only_if_asked_to(packed, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("BLOCKOPS_TEST_CODE_RAN", "0")
+    folder = save_tiny(tmp_path / "remote")
+    expected = 2 * ops.quantize(stock(folder), "nvfp4")(IDS).logits
+    (folder / "doubling.py").write_text(REMOTE_CODE)
+    with edited_json(folder / "config.json") as config:
+        classes = {"AutoConfig": "doubling.DoublingConfig", "AutoModelForCausalLM": "doubling.DoublingModel"}
+        config |= {"model_type": "doubling", "architectures": ["DoublingModel"], "auto_map": classes}
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        ops.load(folder, quantize="nvfp4")
+    assert os.environ["BLOCKOPS_TEST_CODE_RAN"] == "0"
+    model = ops.load(folder, quantize="nvfp4", trust_remote_code=True)
+    assert torch.equal(model(IDS).logits, expected)
+    model.save_pretrained(tmp_path / "again")
+    assert torch.equal(ops.load(tmp_path / "again", trust_remote_code=True)(IDS).logits, expected)

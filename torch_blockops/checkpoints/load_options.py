@@ -1,0 +1,75 @@
+"""Sorts the keywords of `from_pretrained` by the step of `load` that takes them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_blockops.ops import checks
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+_HUB = "revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download"
+_IMPLEMENTATIONS = "attn_implementation", "experts_implementation"
+_PLACEMENT = "device_map", "max_memory", "offload_folder"
+_SHARDING = "distributed_config", "tp_plan", "tp_size"
+# Each has one value that says what `load` does anyway.
+_FIXED = {
+    "use_safetensors": (True, "it reads no other files"),
+    "weights_only": (True, "it unpickles nothing"),
+    "ignore_mismatched_sizes": (False, "it initializes no weights"),
+    "offload_buffers": (True, "quantized weights are buffers"),
+    "quantization_config": (None, "the files or `quantize` give the format"),
+}
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    dtype: torch.dtype | None
+    hub: dict[str, Any]
+    implementations: dict[str, Any]
+    placement: dict[str, Any]
+    sharding: dict[str, Any]
+    variant: str | None
+    trust_remote_code: bool
+    config: Any
+    generation_config: Any
+    # What is left must be settings of the model's configuration.
+    overrides: dict[str, Any]
+
+    @classmethod
+    def of(cls, device: Any, dtype: Any, keywords: dict[str, Any]) -> "LoadOptions":
+        rest = dict(keywords)
+
+        def taken(names: tuple[str, ...]) -> dict[str, Any]:
+            return {name: value for name in names if (value := rest.pop(name, None)) is not None}
+
+        for name, value in taken(tuple(_FIXED)).items():
+            if value is not _FIXED[name][0]:
+                raise ValueError(f"blockops.load: {name} cannot be {value!r}, since {_FIXED[name][1]}")
+        rest.pop("low_cpu_mem_usage", None)
+        older_dtype = rest.pop("torch_dtype", None)
+        options = cls(
+            dtype=_dtype_named(older_dtype if dtype is None else dtype),
+            hub=taken(_HUB),
+            implementations=taken(_IMPLEMENTATIONS),
+            placement=taken(_PLACEMENT),
+            sharding=taken(_SHARDING),
+            variant=rest.pop("variant", None),
+            trust_remote_code=rest.pop("trust_remote_code", None) is True,
+            config=rest.pop("config", None),
+            generation_config=rest.pop("generation_config", None),
+            overrides=rest,
+        )
+        ways = ["device"] * (device is not None) + ["device_map"] * ("device_map" in options.placement)
+        if len(ways := [*ways, *list(options.sharding)[:1]]) > 1:
+            raise ValueError(f"blockops.load: {ways[0]} and {ways[1]} both place the model, so give only one")
+        return options
+
+
+def _dtype_named(dtype: Any) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    return checks.dtype_argument(
+        "load", next((each for each in DTYPES if str(each) == f"torch.{dtype}"), dtype), DTYPES
+    )
