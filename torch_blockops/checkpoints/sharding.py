@@ -96,7 +96,11 @@ def read_parts(model: Any, pending: dict[str, Pending]) -> None:
     for name, each in pending.items():
         module = model.get_submodule(name)
         probes = [module.get_parameter(parameter) for parameter in each.keys]
-        _become(module, each.read(_part(name, module, probes), probes[0].device))
+        quantized = each.read(part := _part(name, module, probes), probes[0].device)
+        if part != WHOLE and not isinstance(module, Linear):
+            # In `transformers` 5.17, the wrapper sums the processes' outputs only if a parameter is split.
+            quantized.register_parameter("sharding_probe", probes[0])
+        _become(module, quantized)
 
 
 def _forward_of_its_class(module: Module, *args: Any, **kwargs: Any) -> Any:
