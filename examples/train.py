@@ -66,11 +66,13 @@ class Llama(nn.Module):
 def train(model: nn.Module, text: Tensor, options: argparse.Namespace) -> Iterator[float]:
     """Yield each step's loss, over the whole batch."""
     rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if options.fp8:
+        ops.fp8_training(model, skip="head")
     if dist.is_initialized():
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), options.lr, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
-    windows, generator = text.unfold(0, options.context + 1, 1), torch.Generator().manual_seed(0)
+    windows, generator = text.unfold(0, options.context + 1, 1), torch.Generator().manual_seed(options.seed)
     for _ in range(options.steps):
         starts = torch.randint(len(windows), (options.batch,), generator=generator)
         tokens = windows[starts[rank::processes]].to(options.device, torch.int64)
@@ -124,6 +126,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=type(default), default=default, help=f"{meaning} (default: {default})")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], help="of the products (default: bf16 on cuda, else fp32)")
+    parser.add_argument("--fp8", action="store_true", help="run the layers' products in FP8, which is slow off Hopper")
+    parser.add_argument("--seed", type=int, default=0, help="of the weights and the batches (default: 0)")
     parser.add_argument("--losses", type=Path, metavar="FILE", help="a new file for each step's loss")
     options = parser.parse_args(arguments)
     options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -162,7 +166,7 @@ def main(arguments: list[str]) -> None:
     if dist.is_torchelastic_launched():
         dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
 
-    torch.manual_seed(0)
+    torch.manual_seed(options.seed)
     model = Llama(options.hidden, options.layers).to(options.device)
     losses = []
     with tqdm(train(model, text, options), total=options.steps, unit="step", disable=not leads) as progress:

@@ -59,6 +59,7 @@ from torch_blockops.functional.rope import (
 from torch_blockops.functional.sampling import sample_tokens
 from torch_blockops.models.patch import patch
 from torch_blockops.quantization.quantize import quantize
+from torch_blockops.training.fp8 import fp8_training
 
 __version__ = "0.1.0"
 
@@ -75,6 +76,7 @@ __all__ = [
     "dequantize_nvfp4",
     "explain",
     "fp8_linear",
+    "fp8_training",
     "fused_add_rms_norm",
     "fused_add_rms_norm_fp8",
     "fused_add_rms_norm_inplace",

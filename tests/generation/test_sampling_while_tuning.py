@@ -1,6 +1,6 @@
 import pytest
 import torch
-from looping import assert_same_tokens, last_program, loop_everywhere, peaked, prompt  # noqa: F401
+from looping import assert_same_tokens, last_program, loop_everywhere, on_our_loop, pair, peaked, prompt  # noqa: F401
 
 import torch_blockops as ops
 
@@ -27,3 +27,13 @@ def test_the_loop_follows_an_adapter_that_learns(format, device):
         peft.set_peft_model_state_dict(stock, peft.get_peft_model_state_dict(ours))
     # The updates are in place, so one captured graph serves all the steps.
     assert (len(texts), len(graphs)) == (3, 1)
+
+
+def test_a_model_that_trains_in_fp8_samples_on_our_loop():
+    model, stock = map(ops.fp8_training, pair())
+    for _ in range(2):
+        with on_our_loop():
+            tokens = model.generate(**prompt(), max_new_tokens=8, do_sample=False)
+        assert torch.equal(tokens, stock.generate(**prompt(), max_new_tokens=8, do_sample=False))
+        for each in (model, stock):
+            each.model.layers[0].mlp.up_proj.weight.data.neg_()

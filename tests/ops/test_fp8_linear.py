@@ -24,8 +24,18 @@ import torch_blockops
         ((1, 1), 1),
     ],
 )
-def test_any_m_k_and_n(shape, outputs, scale_layout, device):
-    verify("fp8_linear", *make_inputs("fp8_linear", device, shape, outputs=outputs, scale_layout=scale_layout))
+@pytest.mark.parametrize("weight_block", ["128x128", "1x128"])
+def test_any_m_k_and_n(shape, outputs, scale_layout, weight_block, device):
+    options = {"outputs": outputs, "scale_layout": scale_layout, "weight_block": weight_block}
+    verify("fp8_linear", *make_inputs("fp8_linear", device, shape, **options))
+
+
+def test_scales_for_the_other_block_are_refused():
+    args, _ = make_inputs("fp8_linear", "cpu", (4, 256), outputs=48)
+    with pytest.raises(ValueError, match=r"weight_scales is \[1, 2\], but must be \[48, 2\], for blocks of 1x128"):
+        torch_blockops.fp8_linear(*args, weight_block="1x128")
+    with pytest.raises(ValueError, match="weight_block is '1x1'"):
+        torch_blockops.fp8_linear(*args, weight_block="1x1")
 
 
 @pytest.mark.gpu

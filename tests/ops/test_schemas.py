@@ -53,7 +53,7 @@ blockops::global_avg_pool(Tensor x) -> Tensor
 blockops::global_max_pool(Tensor x) -> Tensor
 blockops::global_lp_pool(Tensor x, int p=2) -> Tensor
 blockops::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, Tensor? positions=None, float eps=9.9999999999999995e-07, *, bool interleaved, float weight_offset=0.) -> (Tensor, Tensor)
-blockops::fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None) -> Tensor
+blockops::fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None, str weight_block="128x128") -> Tensor
 blockops::nvfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor global_scale, Tensor? bias=None, *, bool inverse_global_scale=False) -> Tensor
 blockops::mxfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor? bias=None) -> Tensor
 blockops::fused_linear(Tensor x, Tensor[] weights, Tensor[] scales, Tensor[] global_scales, Tensor[] biases, Tensor? norm_weight=None, Tensor? residual=None, float eps=9.9999999999999995e-07, *, float weight_offset=0., str? activation=None, bool inverse_global_scale=False) -> Tensor

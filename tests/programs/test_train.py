@@ -56,6 +56,11 @@ def test_loss_follows_the_twins(dtype, tolerance, device):
     assert losses[-1] < losses[0] - 1
 
 
+def test_the_loss_in_fp8_follows_the_plain_one(device):
+    plain, in_fp8 = (losses_of([f"--device={device}", *more]) for more in ([], ["--fp8"]))
+    assert in_fp8 != plain and in_fp8 == pytest.approx(plain, rel=0.01)
+
+
 @pytest.mark.parametrize(("device", "processes"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
 def test_torchrun_follows_one_process(device, processes, tmp_path):
     arguments, losses = [f"--device={device}", "--dtype=fp32"], tmp_path / "losses"

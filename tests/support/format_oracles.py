@@ -245,10 +245,10 @@ def dequantize_fp8(data, scales, *, block="1x128", scale_layout="row", scale_for
 
 
 @np.errstate(all="ignore")
-def fp8_linear(x, x_scales, weight, weight_scales):
+def fp8_linear(x, x_scales, weight, weight_scales, weight_block="128x128"):
     """The product in fp64, and the sum of its terms' magnitudes."""
     x = torch.tensor(decode_fp8(x).astype(np.float64) * _fp8_factors(x, x_scales))
-    weight = torch.tensor(decode_fp8(weight).astype(np.float64) * _fp8_factors(weight, weight_scales, "128x128"))
+    weight = torch.tensor(decode_fp8(weight).astype(np.float64) * _fp8_factors(weight, weight_scales, weight_block))
     return x @ weight.T, x.abs() @ weight.abs().T
 
 

@@ -143,12 +143,14 @@ def _decoder(name, device, shape, dtype, fp8=None, **kwargs):
     return tuple(moved(t, device) for t in args), kwargs if dtype == BF16 else {**kwargs, "dtype": dtype}
 
 
-def _linear(name, device, shape, dtype, outputs=48, scale_layout="row", weight_layout="row"):
+def _linear(name, device, shape, dtype, outputs=48, scale_layout="row", weight_layout="row", **kwargs):
     x = format_oracles.quantize_fp8(uneven(shape, FP32) / 16, scale_layout=scale_layout)
     weight = format_oracles.quantize_fp8(
-        uneven((outputs, shape[-1]), FP32) / 256, block="128x128", scale_layout=weight_layout
+        uneven((outputs, shape[-1]), FP32) / 256,
+        block=kwargs.get("weight_block", "128x128"),
+        scale_layout=weight_layout,
     )
-    return tuple(moved(t, device) for t in (*x, *weight)), {} if dtype == BF16 else {"dtype": dtype}
+    return tuple(moved(t, device) for t in (*x, *weight)), kwargs if dtype == BF16 else {**kwargs, "dtype": dtype}
 
 
 def _nvfp4_decoder(device, shape, dtype, **kwargs):
@@ -349,6 +351,7 @@ _OPTIONS = {
         "bf16": {},
         "fp16-misaligned": _ROWS["fp16-misaligned"],
         "ragged-column": dict(shape=(5, 130), dtype=FP32, outputs=131, scale_layout="column"),
+        "ragged-by-row": dict(shape=(5, 130), outputs=131, weight_layout="column", weight_block="1x128"),
     },
     "nvfp4_linear": {
         **_FEWEST,

@@ -433,6 +433,21 @@ def fsdp(mesh):
     assert_equal([t.grad for t in block.parameters()], [t.grad for t in twin.parameters()])
 
 
+@check
+def fp8_training_under_fsdp2(mesh):
+    twin = ops.fp8_training(nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(2))))
+    # Each rank has whole blocks of tokens, so the rounding is that of one process.
+    x, grad, model = torch.randn(256, 128), torch.randn(256, 128), copy.deepcopy(twin)
+    twin(x).backward(grad)
+    for module in (model[0][0], model[1], model):
+        fully_shard(module, mesh=mesh)
+    model(own_part(x, mesh, [Shard(0)])).backward(2 * own_part(grad, mesh, [Shard(0)]))
+    assert_equal([t.grad for t in model.parameters()], [t.grad for t in twin.parameters()])
+    split = parallelize_module(copy.deepcopy(twin), mesh, {"0.0": ColwiseParallel()})
+    with pytest.raises(TypeError, match="weight is a DTensor"):
+        split(x)
+
+
 def main(device, rank, folder, selected):
     torch.set_num_threads(1)
     if device == "cuda":

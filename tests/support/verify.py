@@ -285,8 +285,8 @@ def _storage(t):
     return torch.empty(0, dtype=torch.int32, device=t.device).set_(t.untyped_storage())
 
 
-def _check_linear(result, args, dtype=None):
-    exact, magnitudes = format_oracles.fp8_linear(*args)
+def _check_linear(result, args, dtype=None, **kwargs):
+    exact, magnitudes = format_oracles.fp8_linear(*args, **kwargs)
     assert result.dtype == (dtype or torch.bfloat16)
     error = FP8_ACCUMULATOR_ERROR if result.is_cuda else RELATIVE_ERROR[FP32]
     assert_accurate(result, exact, slack=error * magnitudes)

@@ -79,16 +79,23 @@ def dequantize_fp8(
 
 
 def fp8_linear(
-    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, *, dtype: torch.dtype | None = None
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    weight_block: str = "128x128",
 ) -> Tensor:
     """Return `x @ weight.T` for quantized tensors, by cuBLAS's blockwise FP8 product on Hopper. It has no gradient.
 
     Args:
         x, x_scales: E4M3 `[..., K]` with fp32 scales for blocks of 1x128. cuBLAS reads `"column"` scales.
-        weight, weight_scales: E4M3 `[N, K]` with fp32 scales for blocks of 128x128.
+        weight, weight_scales: E4M3 `[N, K]` with fp32 scales for blocks of `weight_block`.
         dtype: bf16 (the default), fp16 or fp32.
+        weight_block: `"128x128"`, or `"1x128"` with `"column"` scales, as a weight's gradient needs.
     """
-    return call("fp8_linear", x, x_scales, weight, weight_scales, dtype=dtype)
+    return call("fp8_linear", x, x_scales, weight, weight_scales, dtype=dtype, weight_block=weight_block)
 
 
 def rms_norm_fp8(

@@ -52,7 +52,9 @@ class _Fp8Linear(Call):
         weight_scales: Tensor,
         *,
         dtype: torch.dtype | None = None,
+        weight_block: str = "128x128",
     ) -> None:
+        checks.option(op, "weight_block", weight_block, ("128x128", "1x128"))
         # PyTorch's blockwise product refuses E5M2.
         checks.dtype(op, "x", x.dtype, (torch.float8_e4m3fn,))
         checks.dtype(op, "weight", weight.dtype, (torch.float8_e4m3fn,))
@@ -62,9 +64,10 @@ class _Fp8Linear(Call):
         self.rows, (outputs, width) = math.prod(x.shape[:-1]), weight.shape
         blocks = ceil_div(width, reference.BLOCK)
         by_row = [(*x.shape[:-1], blocks), (self.rows, blocks)]
+        self.weight_options = reference.Options(weight_block, "row", "fp32")
         for name, scales, block, allowed in (
             ("x_scales", x_scales, "1x128", by_row),
-            ("weight_scales", weight_scales, "128x128", [(ceil_div(outputs, reference.BLOCK), blocks)]),
+            ("weight_scales", weight_scales, weight_block, [self.weight_options.scales_shape(weight.shape)]),
         ):
             checks.dtype(op, name, scales.dtype, (torch.float32,))
             if not checks.has_one_of(scales, allowed):
@@ -79,7 +82,7 @@ class _Fp8Linear(Call):
         return self.tensors[0].new_empty(self.shape, dtype=self.dtype)
 
     def reference(self) -> Tensor:
-        return reference.linear(*self.tensors, self.dtype)
+        return reference.linear(*self.tensors, self.weight_options, self.dtype)
 
     def run_on_cuda(self) -> tuple[Tensor, Any]:
         x, x_scales, weight, weight_scales = self.tensors
@@ -89,13 +92,14 @@ class _Fp8Linear(Call):
             return self.reference(), None
         # cuBLAS wants rows in fours, K and N in sixteens, and the weight's scales in fours along K.
         # `torch._scaled_mm` does not ask for that last padding, and is silently wrong without it.
+        by_row = self.weight_options.scales_by_row
         product = F.scaled_mm(
             _padded(x.reshape(self.rows, -1), 4, 16),
             _padded(weight, 16, 16).t(),
             _padded(x_scales.reshape(self.rows, -1).t(), 1, 4).t(),
             F.ScalingType.BlockWise1x128,
-            _padded(weight_scales, 1, 4).t(),
-            F.ScalingType.BlockWise128x128,
+            (_padded(weight_scales.t(), 1, 16) if by_row else _padded(weight_scales, 1, 4)).t(),
+            F.ScalingType.BlockWise1x128 if by_row else F.ScalingType.BlockWise128x128,
             output_dtype=self.dtype,
         )
         if product.shape[1] != self.shape[-1]:
@@ -118,7 +122,8 @@ class _TokensOrOutputs(Rows):
 
 
 define(
-    "fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None) -> Tensor",
+    "fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None, "
+    'str weight_block="128x128") -> Tensor',
     _Fp8Linear,
     derivative=Derivative.ZERO,
     parallelism=_TokensOrOutputs("x", "x_scales"),

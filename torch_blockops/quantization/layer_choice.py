@@ -44,7 +44,7 @@ class Choice:
 
 
 def choose_layers(model: Any, format: Format, skip: list[str], head_format: Format | None = None) -> Choice:
-    candidates = _candidates(model, skip)
+    candidates = _candidates("quantize", model, skip)
     head = head_to_quantize(model, head_format, skip) if head_format else {}
     reasons: dict[Module, str] = {}
     for reason, rule in _RULES.items():
@@ -97,14 +97,32 @@ def read_in_inference(model: Any, layers: set[Module]) -> set[Module]:
     return findings.read | (named - findings.called() if findings.every_step_ran else named)
 
 
-def _candidates(model: Any, skip: list[str]) -> dict[str, Module]:
+def layers_for_training(model: Any, skip: list[str]) -> tuple[list[Module], dict[str, str]]:
+    """Those that can train in FP8, and why each other candidate cannot. Other code may read their weights."""
+    reasons: dict[Module, str] = {}
+    for reason, rule in _RULES.items():
+        if rule in (_adapters, _routers, _kept_in_fp32):
+            reasons = dict.fromkeys(rule(model), reason) | reasons
+    candidates = _candidates("fp8_training", model, skip)
+    for module in candidates.values():
+        if not isinstance(module, Linear):
+            reasons.setdefault(module, "it is a stack of experts")
+        elif "forward" in vars(module):
+            reasons.setdefault(module, "it has a forward of its own")
+        elif module.in_features % 16 or module.out_features % 16:
+            reasons.setdefault(module, "one of its sizes is not a multiple of 16")
+    layers = [module for module in candidates.values() if module not in reasons]
+    return layers, {name: reasons[module] for name, module in candidates.items() if module in reasons}
+
+
+def _candidates(caller: str, model: Any, skip: list[str]) -> dict[str, Module]:
     def names(part: str, name: str) -> bool:
         return f".{part}." in f".{name}."
 
     modules = dict(model.named_modules(remove_duplicate=False))
     for part in skip:
         if not any(names(part, name) for name in modules if name):
-            raise ValueError(f"blockops.quantize: skip holds {part!r}, which names no module of the model")
+            raise ValueError(f"blockops.{caller}: skip holds {part!r}, which names no module of the model")
     allowed = set((model.get_decoder() if hasattr(model, "get_decoder") else model).modules())
     allowed -= {module for name, module in modules.items() if any(names(part, name) for part in (*skip, "lm_head"))}
     for each in (model, *_compat.outermost_pretrained_models(model)):

@@ -23,6 +23,7 @@ from torch_blockops.quantization.formats import Format, format_named, head_forma
 from torch_blockops.quantization.head import is_tied, untie
 from torch_blockops.quantization.layer_choice import Choice, choose_layers
 from torch_blockops.quantization.layer_quantizer import LayerQuantizer, check_weight, linear_of
+from torch_blockops.training.fp8 import ending_fp8_training
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _LayerOf = Callable[[str, torch.nn.Linear], QuantizedLinear]
@@ -56,19 +57,22 @@ def quantize(
     if calibration is not None and scale_rule is not None:
         raise checks.bad_value("quantize", "scale_rule", scale_rule, "None, since calibration chooses the scales")
     batches = None if calibration is None else checked_batches(model, calibration)
-    choice = choose_layers(model, kind, [skip] if isinstance(skip, str) else list(skip), head_format_named(head))
-    if not choice.formats and not present:
-        which = f"whose in_features is a multiple of {kind.width_multiple}" if choice.unfit else "in it to quantize"
-        message = f"blockops.quantize: {type(model).__name__} has no torch.nn.Linear {which}"
-        raise ValueError(". ".join([message, *report.reason_lines(choice.reasons)]))
-    if not choice.formats and kind not in present.values():
-        raise ValueError(f"blockops.quantize: the model is in a format other than {format}, and no layer of it is left")
-    weights = _checked_weights(choice)
-    # Warnings may be errors, and all layers are made before any is put in, so an error leaves the model as it was.
-    _report(model, kind, choice)
-    quantizer = LayerQuantizer(kind, scale_rule, choice, weights.__getitem__, 1 if batches is None else HEADROOM)
-    layer_of = quantizer.quantized if batches is None else _calibrated(model, choice, batches, quantizer)
-    _put_in(model, choice, _made(choice, layer_of))
+    with ending_fp8_training(model):
+        choice = choose_layers(model, kind, [skip] if isinstance(skip, str) else list(skip), head_format_named(head))
+        if not choice.formats and not present:
+            which = f"whose in_features is a multiple of {kind.width_multiple}" if choice.unfit else "in it to quantize"
+            message = f"blockops.quantize: {type(model).__name__} has no torch.nn.Linear {which}"
+            raise ValueError(". ".join([message, *report.reason_lines(choice.reasons)]))
+        if not choice.formats and kind not in present.values():
+            raise ValueError(
+                f"blockops.quantize: the model is in a format other than {format}, and no layer of it is left"
+            )
+        weights = _checked_weights(choice)
+        # Warnings may be errors, and all layers are made before any is put in, so an error leaves the model as it was.
+        _report(model, kind, choice)
+        quantizer = LayerQuantizer(kind, scale_rule, choice, weights.__getitem__, 1 if batches is None else HEADROOM)
+        layer_of = quantizer.quantized if batches is None else _calibrated(model, choice, batches, quantizer)
+        _put_in(model, choice, _made(choice, layer_of))
     if choice.reasons and not present:
         model.register_load_state_dict_pre_hook(decode_for_plain_layers)
     if choice.experts:

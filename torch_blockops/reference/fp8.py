@@ -80,7 +80,9 @@ def dequantize(data: Tensor, scales: Tensor, options: Options, dtype: torch.dtyp
     return blocks.join(values * scales.reshape(*values.shape[:-1], 1), data.shape[-1]).to(dtype)
 
 
-def linear(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, dtype: torch.dtype) -> Tensor:
+def linear(
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, options: Options, dtype: torch.dtype
+) -> Tensor:
     rows = dequantize(x, x_scales, Options("1x128", "row", "fp32"), torch.float64)
-    columns = dequantize(weight, weight_scales, Options("128x128", "row", "fp32"), torch.float64)
+    columns = dequantize(weight, weight_scales, options, torch.float64)
     return torch.nn.functional.linear(rows, columns).to(dtype)
