@@ -18,6 +18,8 @@ from benchmarks.cases import CASES
 from benchmarks.cases.case import Case, PeerChoice
 from benchmarks.host import FirstCallJob, HostJob
 from benchmarks.models.compile_time import CompileTimeJob
+from benchmarks.models.fine_tuning import Fp8LayerJob, FusedLossJob, LoraJob, LoraMemoryJob
+from benchmarks.models.loading import LoadJob
 from benchmarks.models.steps import DecodeJob, GraphedDecodeJob, PrefillJob, TrainingJob
 from benchmarks.models.whole_decode import WholeDecodeJob
 from benchmarks.ops import BuildJob, OpsJob
@@ -28,7 +30,10 @@ from benchmarks.workers import Crash, Job
 
 _MOST_OP_WORKERS = 14
 _COMPILES_PER_TUNING = 8
-_MODEL_JOBS = (PrefillJob, DecodeJob, GraphedDecodeJob, TrainingJob, WholeDecodeJob)
+_MODEL_JOBS = (
+    *(PrefillJob, DecodeJob, GraphedDecodeJob, TrainingJob, WholeDecodeJob),
+    *(FusedLossJob, LoraJob, LoraMemoryJob, Fp8LayerJob, LoadJob),
+)
 _OTHER_JOBS = [job.name for job in (HostJob, BlockJob, TrainStepJob, FirstCallJob, *_MODEL_JOBS, CompileTimeJob)]
 _WHOLE_MODELS = ("bf16 Inductor", "inductor"), ("bf16 our backend", "blockops"), ("ours NVFP4", "blockops")
 _PACKAGES = (
@@ -70,6 +75,10 @@ def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[i
             asked_for([PrefillJob(ours_only), DecodeJob(ours_only), GraphedDecodeJob(ours_only)]),
             asked_for([TrainingJob(ours_only), *compiles]),
             asked_for([WholeDecodeJob(*form) for form in _WHOLE_MODELS]),
+            asked_for([FusedLossJob(ours_only)]),
+            asked_for([LoraJob(ours_only)]),
+            asked_for([LoraMemoryJob(), Fp8LayerJob(ours_only)]),
+            asked_for([LoadJob(Path(empty_caches))]),
         ]
         crashes = [crash for wave in waves for crash in workers.run(wave, keep, log)]
 

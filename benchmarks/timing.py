@@ -82,6 +82,14 @@ def wall_microseconds(
     return {name: statistics.median(seconds[name]) * 1e6 / calls for name in functions}
 
 
+def peak_bytes(step: Function) -> int:
+    """Beyond what is held before the step."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
 @contextmanager
 def capture(pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
     """`torch.cuda.graph` without its garbage collection and cache flush, which take longer than a measurement."""

@@ -64,7 +64,7 @@ class TrainStepJob(Job):
 
     def measure(self) -> Steps:
         times = timing.wall_microseconds(self._steps, (), calls=4, rounds=15, wait_for_gpu=True)
-        peaks = {name: _peak_bytes(step) for name, step in self._steps.items()}
+        peaks = {name: timing.peak_bytes(step) for name, step in self._steps.items()}
         note = f"{TOKENS} tokens; peaks are beyond the {torch.cuda.memory_allocated() >> 20} MiB held between steps"
         torch.cuda.empty_cache()
         yield WallTiming(self.name, times, self._failures, note, peaks)
@@ -100,10 +100,3 @@ def _check_gradients(got: dict[str, Tensor], expected: dict[str, Tensor], tolera
         error = ((got[name] - want).norm(dtype=torch.float32) / want.norm(dtype=torch.float32)).item()
         if not error <= tolerance:
             raise WrongOutputError(f"the gradient of {name} differs from the eager twin's by {error:.3g}")
-
-
-def _peak_bytes(step: Function) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.cases.inputs import DEVICE, HEAD_DIM, HIDDEN, MLP
+from benchmarks.formats import NVFP4
 
 TOKENS, VOCABULARY = 4096, 128256
 CONFIG = {
@@ -76,6 +77,21 @@ def quantized(model: Any) -> Form:
     ours = sharing_weights(model)
     torch_blockops.quantize(ours, "fp8")
     return compiled(ours, "blockops")._replace(quantization_error=0.4)
+
+
+def in_nvfp4(stock: Any) -> tuple[Any, int]:
+    """Return a quantized twin and the GPU memory that its new layers take, and give `stock` their decoded weights."""
+    import torch_blockops
+
+    model = sharing_weights(stock)
+    before = torch.cuda.memory_allocated()
+    torch_blockops.quantize(model, "nvfp4")
+    taken = torch.cuda.memory_allocated() - before
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch_blockops.nn.NVFP4Linear):
+            decoded = NVFP4().decode(layer.weight_packed, layer.weight_scale, 1 / layer.weight_global_scale)
+            stock.get_submodule(name).weight.data.copy_(decoded)
+    return model, taken
 
 
 def liger(model: Any, **options: bool) -> Form:

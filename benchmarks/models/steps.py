@@ -33,10 +33,11 @@ def _compiled(mode: str | None = None) -> Forms:
     return {name: partial(llama.compiled, backend=backend, mode=mode) for name, backend in backends.items()}
 
 
-class _ModelJob(Job):
+class ModelJob(Job):
     forms: Forms
     calls: int
     note: str
+    reports_memory = False
 
     def __init__(self, ours_only: bool) -> None:
         self._ours_only = ours_only
@@ -46,15 +47,21 @@ class _ModelJob(Job):
     @abstractmethod
     def step_of(self, stock: Any, model: Any) -> Step: ...
 
+    def build(self) -> Any:
+        return llama.build()
+
+    def memory_of(self, step: Step) -> int:
+        return timing.peak_bytes(step)
+
     def prepare(self) -> Steps:
-        stock = llama.build()
+        stock = self.build()
         exact = llama.in_fp32(stock)
         expected = settled(self.step_of(exact, exact))
         del exact
         torch.cuda.empty_cache()
         stock_errors = errors_of(settled(self.step_of(stock, stock)), expected)
         for name, make in self.forms.items():
-            if self._ours_only and name.startswith("Liger"):
+            if self._ours_only and name.startswith(("Liger", "torchao")):
                 continue
             try:
                 form = make(stock)
@@ -69,8 +76,9 @@ class _ModelJob(Job):
 
     def measure(self) -> Steps:
         times = timing.wall_microseconds(self._steps, (), calls=self.calls, rounds=15, wait_for_gpu=True)
+        memory = {name: self.memory_of(step) for name, step in self._steps.items() if self.reports_memory}
         torch.cuda.empty_cache()
-        yield WallTiming(self.name, times, self._failures, self.note)
+        yield WallTiming(self.name, times, self._failures, self.note, memory)
 
 
 def _within(setting: Any, step: Step) -> list[Tensor]:
@@ -101,7 +109,7 @@ def prefill(model: Any) -> Step:
     return torch.no_grad()(lambda: [model(ids, logits_to_keep=1).logits])
 
 
-class PrefillJob(_ModelJob):
+class PrefillJob(ModelJob):
     name, calls, note = "model_prefill", 3, f"{llama.TOKENS} tokens, the last one's logits"
     forms = _EAGER | _compiled() | {"ours FP8": llama.quantized}
 
@@ -109,7 +117,7 @@ class PrefillJob(_ModelJob):
         return prefill(model)
 
 
-class DecodeJob(_ModelJob):
+class DecodeJob(ModelJob):
     name, calls, note = "model_decode", 20, f"one token after {_CONTEXT}"
     forms = _EAGER
 
@@ -136,7 +144,7 @@ def graphed_decode(stock: Any, model: Any) -> Step:
     return torch.no_grad()(lambda: [model(token, **cache).logits])
 
 
-class GraphedDecodeJob(_ModelJob):
+class GraphedDecodeJob(ModelJob):
     name, calls, note = "model_graphed_decode", 20, f"one token, a static cache of {2 * _CONTEXT}, CUDA graphs"
     forms = _compiled("reduce-overhead")
 
@@ -144,7 +152,7 @@ class GraphedDecodeJob(_ModelJob):
         return graphed_decode(stock, model)
 
 
-class TrainingJob(_ModelJob):
+class TrainingJob(ModelJob):
     name, calls, note = "model_training", 1, f"{llama.TOKENS} tokens, with the loss and without an optimizer"
     forms = _EAGER | _LIGER_LOSSES | _compiled()
 

@@ -1,12 +1,9 @@
 """Graphed decode of all 32 layers, in bf16 and with NVFP4 weights. Each form compiles in a process of its own."""
 
-from typing import Any
-
 import torch
 
 from benchmarks import timing
 from benchmarks.checks import WrongOutputError
-from benchmarks.formats import NVFP4
 from benchmarks.models import llama
 from benchmarks.models.steps import GraphedDecodeJob, errors_of, graphed_decode, settled
 from benchmarks.results import WallTiming
@@ -26,7 +23,7 @@ class WholeDecodeJob(Job):
     def prepare(self) -> Steps:
         model = stock = llama.build(_LAYERS)
         if self._contender.endswith("NVFP4"):
-            model, self._layer_bytes = _quantized(stock)
+            model, self._layer_bytes = llama.in_nvfp4(stock)
         else:
             weights = (each.weight for each in stock.model.modules() if isinstance(each, torch.nn.Linear))
             self._layer_bytes = sum(weight.nbytes for weight in weights)
@@ -43,18 +40,3 @@ class WholeDecodeJob(Job):
         times = timing.wall_microseconds({self._contender: self._step}, (), calls=20, rounds=15, wait_for_gpu=True)
         note = f"{_LAYERS} layers, {GraphedDecodeJob.note}; the memory is the decoder's linear layers'"
         yield WallTiming(self.name, times, note=note, peak_bytes={self._contender: self._layer_bytes})
-
-
-def _quantized(stock: Any) -> tuple[Any, int]:
-    """Also return the GPU memory that the new layers take, and give `stock` their decoded weights."""
-    import torch_blockops
-
-    model = llama.sharing_weights(stock)
-    before = torch.cuda.memory_allocated()
-    torch_blockops.quantize(model, "nvfp4")
-    taken = torch.cuda.memory_allocated() - before
-    for name, layer in model.named_modules():
-        if isinstance(layer, torch_blockops.nn.NVFP4Linear):
-            decoded = NVFP4().decode(layer.weight_packed, layer.weight_scale, 1 / layer.weight_global_scale)
-            stock.get_submodule(name).weight.data.copy_(decoded)
-    return model, taken

@@ -90,6 +90,10 @@ def test_the_model_jobs_take_turns_on_the_card(monkeypatch, tmp_path):
         ["model_prefill", "model_graphed_decode"],
         ["model_training", "model_compile", "model_compile"],
         ["model_nvfp4_decode"] * 3,
+        ["model_fused_loss"],
+        ["model_lora"],
+        ["model_lora_memory", "model_fp8_training"],
+        ["model_load"],
     ]
 
 
