@@ -139,11 +139,13 @@ def test_offloaded_layers_give_the_same_tokens(family, format, device, tmp_path)
     assert_same_state(ops.load(tmp_path / "again"), whole)
 
 
-def test_what_another_model_left_in_the_offload_folder_is_not_used(plain, packed, tmp_path):
-    ops.quantize(stock(plain), "nvfp4", scale_rule="max").save_pretrained(tmp_path / "other")
-    options = {"device_map": {"": "disk"}, "offload_folder": tmp_path / "offload"}
-    ops.load(tmp_path / "other", **options)
-    assert torch.equal(ops.load(packed, **options)(IDS).logits, ops.load(packed)(IDS).logits)
+def test_two_models_can_share_an_offload_folder(plain, packed, tmp_path):
+    ops.quantize(stock(plain), "nvfp4", scale_rule="max").save_pretrained(other := tmp_path / "other")
+    models = {each: ops.load(each, device_map={"": "disk"}, offload_folder=tmp_path) for each in (other, packed)}
+    assert all(torch.equal(model(IDS).logits, ops.load(folder)(IDS).logits) for folder, model in models.items())
+    peft = pytest.importorskip("peft")
+    with pytest.raises(ValueError, match="layers are offloaded"):
+        peft.get_peft_model(models[packed], peft.LoraConfig(target_modules=["q_proj"]))
 
 
 @pytest.mark.parametrize("quantize", [None, "nvfp4"])
@@ -174,6 +176,33 @@ def test_settings_and_implementations_reach_the_model(packed):
     assert hasattr(config, "quantization_config")
 
 
+def test_the_callers_choice_of_attention_is_kept(packed):
+    config = transformers.AutoConfig.from_pretrained(packed, attn_implementation="eager")
+    assert len(ops.load(packed, config=config)(IDS, output_attentions=True).attentions) == LAYERS
+    assert len(ops.load(packed, output_attentions=True)(IDS).attentions) == LAYERS
+
+
+def test_blocks_are_left_out_silently_only_if_the_caller_asks(tmp_path):
+    folder = save_tiny(tmp_path / "plain")
+    ops.load(folder, quantize="nvfp4").save_pretrained(tmp_path / "packed")
+    expected = ops.quantize(stock(folder, num_hidden_layers=1), "nvfp4")
+    assert_same_state(ops.load(tmp_path / "packed", num_hidden_layers=1), expected)
+    assert_same_state(ops.load(folder, quantize="nvfp4", num_hidden_layers=1), expected)
+    with edited_json(folder / "config.json") as config:
+        config["num_hidden_layers"] = 1
+    with pytest.raises(ValueError, match="describes only 1 of those"):
+        ops.load(folder, quantize="nvfp4")
+    with pytest.warns(UserWarning, match="describes only 1 of those"):
+        ops.load(folder)
+
+
+def test_a_scaling_of_a_layers_input_is_not_dropped_silently(tmp_path):
+    with edited_tensors(save_tiny(tmp_path)) as tensors:
+        tensors[f"{UP}.pre_quant_scale"] = torch.rand(128)
+    with pytest.raises(ValueError, match="pre_quant_scale, which is no part"):
+        ops.load(tmp_path, quantize="nvfp4")
+
+
 def test_a_subfolder_and_a_variant(packed, tmp_path):
     ops.load(packed).save_pretrained(tmp_path / "four" / "bits", variant="small", max_shard_size="100KB")
     assert_same_state(ops.load(tmp_path, subfolder="four/bits", variant="small"), ops.load(packed))
@@ -186,7 +215,7 @@ def test_a_subfolder_and_a_variant(packed, tmp_path):
     [
         ({"devcie": "cpu"}, TypeError, "devcie is no keyword of load"),
         ({"output_loading_info": True}, TypeError, "output_loading_info is no keyword of load"),
-        ({"dtype": "int8"}, TypeError, "dtype is int8"),
+        ({"dtype": "int8"}, TypeError, "dtype is torch.int8"),
         ({"config": "folder"}, TypeError, "config is a str"),
         ({"weights_only": False}, ValueError, "it unpickles nothing"),
         ({"quantization_config": {}}, ValueError, "quantization_config cannot be"),

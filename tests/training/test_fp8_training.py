@@ -8,7 +8,7 @@ import pickle
 import format_oracles
 import pytest
 import torch
-from stored_models import names_of
+from stored_models import multimodal_gemma, names_of
 from tiny_families import tiny_family
 from tiny_models import LAYERS, counted_ops, relative_error, tiny, token_ids
 from torch import nn
@@ -183,11 +183,25 @@ def test_what_is_left_is_logged(caplog):
     left = {name.rpartition(".")[2] for name, each in model.named_modules() if type(each) is nn.Linear}
     assert left == {"o_proj", "shared_expert_gate", "lm_head"}
     assert "a router or a gate" in caplog.text and "a stack of experts" in caplog.text
-    assert ops.fp8_training(model, skip="o_proj") is model
+    assert ops.fp8_training(model, skip="q_proj") is model
+    attention = model.model.layers[0].self_attn
+    assert (type(attention.q_proj), type(attention.o_proj)) == (nn.Linear, FP8TrainingLinear)
+    with pytest.raises(ValueError, match="since its class is NVFP4Linear"):
+        ops.fp8_training(ops.quantize(tiny("llama"), "nvfp4"))
     with pytest.raises(ValueError, match="fp8_training: skip holds 'head'"):
         ops.fp8_training(model, skip="head")
     with pytest.raises(ValueError, match=r"can run in FP8\. Left, since one of its sizes is not a multiple of 16: 0"):
         converted(nn.Linear(16, 10))
+
+
+def test_wrappers_and_accelerates_hooks_change_nothing():
+    hooks = pytest.importorskip("accelerate.hooks")
+    hooked = multimodal_gemma()
+    plain = ops.fp8_training(copy.deepcopy(hooked))
+    hooks.attach_execution_device_hook(hooked, "cpu")
+    ops.fp8_training(nn.DataParallel(hooked))
+    assert names_of(hooked, FP8TrainingLinear) == names_of(plain, FP8TrainingLinear)
+    assert torch.equal(hooked(IDS).logits, plain(IDS).logits)
 
 
 def test_a_trained_model_can_be_quantized():

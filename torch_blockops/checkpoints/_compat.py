@@ -40,7 +40,7 @@ def saves_only_adapters(model: torch.nn.Module) -> bool:
 
 def forget_implementations(config: Any) -> None:
     """A configuration can name a kernel on the Hub in these, which is remote code."""
-    config._attn_implementation = config._experts_implementation = None
+    config._attn_implementation, config._experts_implementation = "eager" if config.output_attentions else None, None
 
 
 def initialize(owner: Any, module: torch.nn.Module) -> None:

@@ -70,19 +70,35 @@ def check_whole(skeleton: Any, source: Source, shards: Shards) -> list[str]:
     state = {key: hollow(shards.shapes[key], torch.float32) for key in unquantized_keys(skeleton, shards, ())}
     with torch.device("cpu"), HollowMode():
         _, unused = assembled(skeleton, source, state, torch.float32)
+    if contradiction := contradiction_in(skeleton, source, unused):
+        raise ValueError(contradiction)
+    return unused
+
+
+def contradiction_in(skeleton: Any, source: Source, unused: Collection[str]) -> str | None:
+    """Of the tensors that the model has no place for, some show that it is not the model that was saved."""
     modules = dict(skeleton.named_modules())
-    # Blocks that predict further tokens are numbered after the model's own.
-    has_more_blocks = any(re.search("nextn|mtp", name) for name in vars(skeleton.config.get_text_config()))
     for key in unused:
         owner, _, suffix = key.rpartition(".")
         if type(modules.get(owner)) is torch.nn.Linear and suffix not in ("bias", *CALIBRATION_SUFFIXES):
-            raise ValueError(f"{source.folder} has {key}, which is no part of a linear layer that is not quantized")
-        block = None if has_more_blocks else re.match(r"(.*?)\.\d+(?=\.)", key)
-        if block and block[0] not in modules and isinstance(blocks := modules.get(block[1]), torch.nn.ModuleList):
-            raise ValueError(
-                f"{source.folder} has {block[0]}, but its config.json describes only {len(blocks)} of those"
-            )
-    return unused
+            return f"{source.folder} has {key}, which is no part of a linear layer that is not quantized"
+    # Blocks that predict further tokens are numbered after the model's own.
+    if not any(re.search("nextn|mtp", name) for name in vars(skeleton.config.get_text_config())):
+        for block in blocks_beyond(skeleton, unused).values():
+            count = len(modules[block.rpartition(".")[0]])
+            return f"{source.folder} has {block}, but its config.json describes only {count} of those"
+    return None
+
+
+def blocks_beyond(skeleton: Any, keys: Collection[str]) -> dict[str, str]:
+    """The keys that lie in blocks after the model's last, each with its block's name."""
+    modules = dict(skeleton.named_modules())
+    return {
+        key: block[0]
+        for key in keys
+        if (block := re.match(r"(.*?)\.\d+(?=\.)", key)) and block[0] not in modules
+        if isinstance(modules.get(block[1]), torch.nn.ModuleList)
+    }
 
 
 def adapter_warnings(source: Source) -> list[str]:

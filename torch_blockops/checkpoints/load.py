@@ -1,3 +1,4 @@
+import copy
 import os
 import warnings
 from typing import Any
@@ -5,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops.checkpoints.assembly import adapter_warnings, assembled
+from torch_blockops.checkpoints.assembly import adapter_warnings, assembled, blocks_beyond, contradiction_in
 from torch_blockops.checkpoints.contents import Contents, Pending, rounded_contents, stored_contents
 from torch_blockops.checkpoints.description import record_in_config
 from torch_blockops.checkpoints.layouts import described_settings, find_layouts
@@ -58,6 +59,8 @@ def load(
             raise ValueError(f"blockops.load: quantize is {quantize!r}, but {folder_or_name} is already quantized")
         skeleton = build_skeleton(source, given.trust_remote_code, given.config, given.overrides)
         shards = Shards(source, given.variant)
+        if given.config is not None or "num_hidden_layers" in given.overrides:
+            shards.disregard(blocks_beyond(skeleton, shards.shapes))
         if quantize:
             contents, decoded = rounded_contents(skeleton, shards, FORMATS[quantize]), {}
         else:
@@ -65,34 +68,42 @@ def load(
             decoded = _take_out_decoded(skeleton, contents)
         for warning in [*contents.warnings, *adapter_warnings(source)]:
             warnings.warn(f"blockops.load: {warning}", stacklevel=2)
+        dtype = given.dtype or _own_dtype(skeleton.config, shards, contents)
+        state, keywords = _for_transformers(skeleton, shards, contents, dtype, given.sharding)
+        model, unused = assembled(skeleton, source, state | decoded, dtype, **keywords, **given.implementations)
+        # The model holds these now, and moving it frees them.
+        del state, decoded
+        if contradiction := contradiction_in(skeleton, source, unused):
+            if quantize:
+                raise ValueError(contradiction)
+            warnings.warn(f"blockops.load: {contradiction}; as in from_pretrained, it is left out", stacklevel=2)
         if given.sharding:
-            model = _sharded(skeleton, source, shards, contents, decoded, given)
+            from torch_blockops.checkpoints.sharding import read_parts
+
+            read_parts(model, contents.pending)
         else:
-            state = {key: shards.read(key) for key in contents.plain_keys}
-            dtype = given.dtype or _own_dtype(skeleton.config, shards, contents)
-            state |= {key: _stand_in(weight, dtype) for key, weight in _weights(skeleton, contents.pending).items()}
-            model, _ = assembled(skeleton, source, state | decoded, dtype, **given.implementations)
             place(model, contents.pending, device, **given.placement)
     if given.generation_config is not None:
-        model.generation_config = given.generation_config
+        model.generation_config = copy.deepcopy(given.generation_config)
     model.name_or_path = model.config.name_or_path = os.fspath(folder_or_name)
     if contents.pending:
         record_in_config(model, described_settings(source.folder))
     return model.requires_grad_(False).eval()
 
 
-def _sharded(
-    skeleton: Any, source: Source, shards: Shards, contents: Contents, decoded: dict[str, Tensor], given: LoadOptions
-) -> Any:
+def _for_transformers(
+    skeleton: Any, shards: Shards, contents: Contents, dtype: torch.dtype, split: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state dict and the further keywords, with which it makes the whole model but for the pending weights."""
+    weights = _weights(skeleton, contents.pending)
+    if not split:
+        state = {key: shards.read(key) for key in contents.plain_keys}
+        return state | {key: _stand_in(weight, dtype) for key, weight in weights.items()}, {}
     from torch_blockops.checkpoints import sharding
 
-    state: dict[str, Any] = {key: sharding.UnreadTensor(shards, key) for key in contents.plain_keys}
-    state |= {key: sharding.probe_for(weight) for key, weight in _weights(skeleton, contents.pending).items()}
-    dtype = given.dtype or _own_dtype(skeleton.config, shards, contents)
-    keywords = sharding.keywords(contents.pending, given.sharding) | given.implementations
-    model, _ = assembled(skeleton, source, state | decoded, dtype, **keywords)
-    sharding.read_parts(model, contents.pending)
-    return model
+    unread = {key: sharding.UnreadTensor(shards, key) for key in contents.plain_keys}
+    probes = {key: sharding.probe_for(weight) for key, weight in weights.items()}
+    return {**unread, **probes}, sharding.keywords(contents.pending, split)
 
 
 def _take_out_decoded(skeleton: Any, contents: Contents) -> dict[str, Tensor]:

@@ -70,6 +70,5 @@ class LoadOptions:
 def _dtype_named(dtype: Any) -> torch.dtype | None:
     if dtype is None or dtype == "auto":
         return None
-    return checks.dtype_argument(
-        "load", next((each for each in DTYPES if str(each) == f"torch.{dtype}"), dtype), DTYPES
-    )
+    named: Any = vars(torch).get(dtype, dtype)
+    return checks.dtype_argument("load", named, DTYPES)

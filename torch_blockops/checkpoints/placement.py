@@ -1,5 +1,9 @@
 """Puts a model on one device or, by a `device_map`, on several. Its quantized modules are read straight onto theirs."""
 
+import atexit
+import shutil
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,7 +39,9 @@ def place(
     if len(set(places.values())) == 1 and "disk" not in places.values():
         model.to(next(iter(places.values())))
     else:
-        _dispatch(model, places, offload_folder)
+        _compat.dispatch(
+            model, places, _own_folder(model, places, offload_folder) if "disk" in places.values() else None
+        )
 
 
 def _resolved(model: Any, pending: dict[str, Pending], device_map: Any, max_memory: Any) -> dict[str, Any]:
@@ -62,11 +68,14 @@ def _device_of(name: str, places: dict[str, Any]) -> torch.device:
     return torch.device("cpu" if place == "disk" else place)
 
 
-def _dispatch(model: Any, places: dict[str, Any], offload_folder: Any) -> None:
-    from accelerate.utils import extract_submodules_state_dict, offload_state_dict  # type: ignore[import-untyped]
+def _own_folder(model: Any, places: dict[str, Any], offload_folder: Any) -> str:
+    """Accelerate names its files for the tensors alone, so two models in one folder would take each other's weights."""
+    from accelerate.utils import offload_state_dict  # type: ignore[import-untyped]
 
-    if on_disk := [name for name, place in places.items() if place == "disk"]:
-        # Accelerate would take what an earlier model has left in the folder for this one's weights.
-        state = model.state_dict()
-        offload_state_dict(offload_folder, state if "" in on_disk else extract_submodules_state_dict(state, on_disk))
-    _compat.dispatch(model, places, offload_folder)
+    Path(offload_folder).mkdir(parents=True, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix="blockops-", dir=offload_folder)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    # It writes those of every module but the root by itself.
+    if places.get("") == "disk":
+        offload_state_dict(folder, model.state_dict())
+    return folder

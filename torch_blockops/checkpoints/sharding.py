@@ -114,7 +114,9 @@ def _part(name: str, module: Module, probes: list[Any]) -> Part:
     dims = {(Shard(0),): 0, (Shard(1),): 1} if isinstance(module, Linear) else {(Shard(0),): 0}
     # A strided placement compares equal to a plain one in some releases.
     if len(placements) > 1 or (placement := placements.pop()) not in dims or type(placement[0]) is not Shard:
-        how = "by its outputs or its inputs" if isinstance(module, Linear) else "into whole experts"
+        how = "by its outputs or its inputs"
+        if not isinstance(module, Linear):
+            how = "into whole experts, as ep_size or enable_expert_parallel asks"
         raise ValueError(f"blockops.load: {name} is quantized and can be split only {how}, but the plan does otherwise")
     mesh = probes[0].device_mesh
     return Part(dims[placement], mesh.get_local_rank(), mesh.size())

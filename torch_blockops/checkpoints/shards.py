@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,11 @@ class Shards:
 
     def __contains__(self, key: str) -> bool:
         return key in self._paths
+
+    def disregard(self, keys: Collection[str]) -> None:
+        for key in keys:
+            self.keys[self._paths.pop(key)].remove(key)
+            del self.shapes[key], self.dtypes[key]
 
     def describe(self, key: str) -> str:
         return f"{key} in {self._paths[key]}"

@@ -38,6 +38,7 @@ def build_skeleton(
             reference = remote_classes.get("AutoConfig")
             kind = _remote_class(source, "AutoConfig", reference) if reference else transformers.CONFIG_MAPPING[family]
             config, unused = kind.from_pretrained(source.folder, return_unused_kwargs=True, **unused)
+            forget_implementations(config)
     if unknown := sorted(unused.keys() & (overrides or {}).keys()):
         raise TypeError(
             f"blockops.load: {unknown[0]} is no keyword of load, and no setting that it can change in {path}"
@@ -47,7 +48,6 @@ def build_skeleton(
             vars(each).pop("quantization_config", None)
         # `Shards` has followed it, and a later save writes the usual names.
         vars(config).pop("transformers_weights", None)
-        forget_implementations(config)
         model_class = _remote_model_class(source, config, remote_classes) or _stock_class(config)
         with torch.device("meta"):
             return model_class(config)

@@ -12,6 +12,7 @@ from torch.nn import Linear, Module
 from torch_blockops.checkpoints.expert_names import expert_names
 from torch_blockops.checkpoints.file_names import layers_stored_whole
 from torch_blockops.nn.experts import QuantizedExperts
+from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization import _compat
 from torch_blockops.quantization.experts import expert_matrices, has_known_form, is_stacked_experts, stacked_weights
 from torch_blockops.quantization.formats import Format
@@ -44,7 +45,12 @@ class Choice:
 
 
 def choose_layers(model: Any, format: Format, skip: list[str], head_format: Format | None = None) -> Choice:
-    candidates = _candidates("quantize", model, skip)
+    # A subclass may have another `forward`.
+    candidates = {
+        name: each
+        for name, each in _in_decoder("quantize", model, skip).items()
+        if type(each) is Linear or is_stacked_experts(each)
+    }
     head = head_to_quantize(model, head_format, skip) if head_format else {}
     reasons: dict[Module, str] = {}
     for reason, rule in _RULES.items():
@@ -99,15 +105,23 @@ def read_in_inference(model: Any, layers: set[Module]) -> set[Module]:
 
 def layers_for_training(model: Any, skip: list[str]) -> tuple[list[Module], dict[str, str]]:
     """Those that can train in FP8, and why each other candidate cannot. Other code may read their weights."""
+    while isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        model = model.module
     reasons: dict[Module, str] = {}
     for reason, rule in _RULES.items():
         if rule in (_adapters, _routers, _kept_in_fp32):
             reasons = dict.fromkeys(rule(model), reason) | reasons
-    candidates = _candidates("fp8_training", model, skip)
+    candidates = _in_decoder("fp8_training", model, skip)
+    kinds = Linear, QuantizedLinear
+    candidates = {
+        name: each for name, each in candidates.items() if isinstance(each, kinds) or is_stacked_experts(each)
+    }
     for module in candidates.values():
-        if not isinstance(module, Linear):
+        if not isinstance(module, kinds):
             reasons.setdefault(module, "it is a stack of experts")
-        elif "forward" in vars(module):
+        elif type(module) is not Linear:
+            reasons.setdefault(module, f"its class is {type(module).__name__}")
+        elif "forward" in vars(module) and not _compat.placement_hook(module):
             reasons.setdefault(module, "it has a forward of its own")
         elif module.in_features % 16 or module.out_features % 16:
             reasons.setdefault(module, "one of its sizes is not a multiple of 16")
@@ -115,7 +129,9 @@ def layers_for_training(model: Any, skip: list[str]) -> tuple[list[Module], dict
     return layers, {name: reasons[module] for name, module in candidates.items() if module in reasons}
 
 
-def _candidates(caller: str, model: Any, skip: list[str]) -> dict[str, Module]:
+def _in_decoder(caller: str, model: Any, skip: list[str]) -> dict[str, Module]:
+    """Its modules, but for the head and those that are skipped."""
+
     def names(part: str, name: str) -> bool:
         return f".{part}." in f".{name}."
 
@@ -128,8 +144,6 @@ def _candidates(caller: str, model: Any, skip: list[str]) -> dict[str, Module]:
     for each in (model, *_compat.outermost_pretrained_models(model)):
         if hasattr(each, "get_output_embeddings"):
             allowed.discard(each.get_output_embeddings())
-    # A subclass may have another `forward`.
-    allowed = {module for module in allowed if type(module) is Linear or is_stacked_experts(module)}
     return {name: module for name, module in modules.items() if name and module in allowed}
 
 

@@ -17,7 +17,7 @@ from torch_blockops.interop.peft import _compat
 from torch_blockops.interop.peft.layers import activation_dtype, device_of, plain_linear
 from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.quantized_linear import QuantizedLinear
-from torch_blockops.quantization._compat import is_adapter_wrapper, is_sharded
+from torch_blockops.quantization._compat import is_adapter_wrapper, is_sharded, placement_hook
 from torch_blockops.quantization.report import listed
 
 # The others read or change the layer's weight.
@@ -35,6 +35,8 @@ def inject(stock: Callable[..., Any], tuner: Any, model: Module, adapter_name: s
     if any(map(is_sharded, modules.values())):
         raise ValueError("blockops: a quantized model that is split across processes takes no adapter")
     config, dtype = tuner.peft_config[adapter_name], activation_dtype(model)
+    if not config.inference_mode and any(getattr(placement_hook(each), "offload", False) for each in layers.values()):
+        raise ValueError("blockops: some quantized layers are offloaded, and an adapter on those could not be trained")
     custom = _compat.custom_classes(config)
     layers = {name: layer for name, layer in layers.items() if not isinstance(layer, custom)}
     stand_ins: dict[Module, Module] = {layer: _stand_in(layer, dtype) for layer in layers.values()}
