@@ -96,6 +96,71 @@ def test_a_rotation_that_differs_at_long_positions_is_left(monkeypatch):
     assert "swiglu" in counts and "apply_rope_table" not in counts
 
 
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.length = 1
+
+    def forward(self, x):
+        self.length += 1
+        return x
+
+
+class NormWithACall(LLAMA.LlamaRMSNorm):
+    def __call__(self, x):
+        return super().__call__(x) * 2
+
+
+def reads_around_a_child(self, x):
+    before = self.counter.length
+    y = self.counter(F.silu(self.a(x)) * self.b(x))
+    return y * before + self.counter.length
+
+
+def writes_between_add_and_norm(self, x):
+    total = x + self.a(x)
+    F.hardtanh(total, -0.5, 0.5, True)
+    return self.norm(total)
+
+
+def squares_its_argument(self, x):
+    x **= 2
+    return F.silu(self.a(x)) * self.b(x)
+
+
+EFFECTS = {
+    "a read before a child changes it": reads_around_a_child,
+    "a child writes the gate": lambda self, x: F.silu(x) * self.a(self.clipping(x)) + self.norm(x),
+    "inplace as an argument": writes_between_add_and_norm,
+    "an augmented power": squares_its_argument,
+    "a norm's own call": lambda self, x: self.doubling(x + self.a(x)),
+    "a view of a transposed norm": lambda self, x: self.norm(x.mT.contiguous().mT).mT.view(2, -1),
+}
+
+
+@pytest.mark.parametrize("name", EFFECTS)
+@torch.no_grad()
+def test_effects_keep_their_order(name):
+    stock, x = type("Own", (Parts,), {"forward": EFFECTS[name]})(), torch.randn(2, 5, 128)
+    stock.counter, stock.clipping = Counter(), torch.nn.ReLU(inplace=True)
+    stock.norm, stock.doubling = LLAMA.LlamaRMSNorm(128), NormWithACall(128)
+    ours, own_x = ops.patch(copy.deepcopy(stock)), x.clone()
+    torch.testing.assert_close((ours(own_x), own_x), (stock(x), x))
+
+
+def test_tables_that_a_hook_changes_take_the_stock_rotation(device):
+    def rescale(_, args, kwargs):
+        factors = torch.linspace(0.5, 1.5, 32, device=device)
+        return args, kwargs | {"position_embeddings": [each * factors for each in kwargs["position_embeddings"]]}
+
+    stock, ids = tiny("llama", device=device), IDS.to(device)
+    stock.model.layers[1].self_attn.register_forward_pre_hook(rescale, with_kwargs=True)
+    ours = ops.patch(copy.deepcopy(stock))
+    with counted_ops() as counts:
+        assert relative_error(ours(ids).logits, stock(ids).logits) < 1e-5
+    assert counts["apply_rope_table"] == 1
+
+
 def test_explain_says_what_is_replaced_and_changes_nothing():
     model = tiny("llama")
     lines = ops.explain(model)

@@ -21,6 +21,9 @@ def normalized(norm: Norm, module: Any, x: Any) -> Tensor | None:
     weight, eps = norm.parts(module)
     if not isinstance(x, Tensor) or x.is_nested or not x.is_floating_point() or x.ndim == 0:
         return None
+    # The stock result of a transposed input is transposed too, and its caller may count on that for a view.
+    if x.stride(-1) != 1:
+        return None
     if weight is not None:
         if weight.shape[0] != x.shape[-1] or (weight.dtype is not x.dtype and norm.mixing == "other"):
             return None

@@ -78,4 +78,5 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 def is_watched(module: torch.nn.Module) -> bool:
     """Then it must be called as the stock model calls it."""
-    return _compat.has_call_hooks(module) or has_own_code(module) or has_global_hooks()
+    has_own_call = type(module).__call__ is not torch.nn.Module.__call__
+    return _compat.has_call_hooks(module) or has_own_code(module) or has_own_call or has_global_hooks()

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 # The name that stands for a forward's own `**kwargs` among the keywords of a call.
 OTHER_KEYWORDS = "**"
 _SPELLINGS = {"truediv": "div", "multiply": "mul", "concat": "cat", "concatenate": "cat"}
-_IN_PLACE = {"setitem", *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "and", "or"))}
+_AUGMENTED = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"
+_IN_PLACE = {"setitem", *(f"i{name}" for name in _AUGMENTED)}
 
 
 class Untraceable(BaseException):
@@ -45,7 +46,10 @@ class Node:
 
     @property
     def writes(self) -> bool:
-        name = self.name or ""
+        name, code = self.name or "", getattr(self.target, "__code__", None)
+        given = dict(zip(code.co_varnames if code else (), self.args, strict=False)) | self.kwargs
+        if given.get("inplace", False) is not False:
+            return True
         return name in _IN_PLACE or (name.endswith("_") and name not in ("and_", "or_")) or "out" in self.kwargs
 
 

@@ -98,8 +98,9 @@ def _operator(function: Callable[..., Any], order: int) -> Callable[..., Any]:
 
 for _name in "add sub mul truediv floordiv mod pow matmul and or xor".split():  # noqa: SIM905
     setattr(Symbol, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), -1))
-    setattr(Symbol, f"__{_name}__", _operator(getattr(operator, f"__{_name}__"), 1))
-for _name in "iadd isub imul itruediv iand ior eq ne lt le gt ge neg invert abs".split():  # noqa: SIM905
+    for _method in (f"__{_name}__", f"__i{_name}__"):
+        setattr(Symbol, _method, _operator(getattr(operator, _method), 1))
+for _name in "eq ne lt le gt ge neg invert abs".split():  # noqa: SIM905
     setattr(Symbol, f"__{_name}__", _operator(getattr(operator, f"__{_name}__"), 1))
 
 

@@ -158,7 +158,9 @@ def _stand_in(rotation: Rotation, call: Call, stock: Any) -> Callable[..., Any]:
         given: list[Any] = [*enumerate(args), *kwargs.items()]
         tensors = [each for _, each in given if isinstance(each, Tensor)]
         is_as_traced = tuple([(key, ... if isinstance(each, Tensor) else each) for key, each in given]) == call
-        return rotation.apply(*tensors) if is_as_traced and rotation.fits(tensors) else stock(*args, **kwargs)
+        if is_as_traced and rotation.fits(tensors) and rotation.reads_all_of(tensors):
+            return rotation.apply(*tensors)
+        return stock(*args, **kwargs)
 
     return rotate
 

@@ -19,8 +19,8 @@ from torch_blockops.models.recognition.memory import Memory
 from torch_blockops.models.recognition.norms import NORMS
 from torch_blockops.tracing import code
 from torch_blockops.tracing.algebra import arguments
-from torch_blockops.tracing.graph import OTHER_KEYWORDS, Node, Untraceable, leaves, users_of
-from torch_blockops.tracing.symbols import Held
+from torch_blockops.tracing.graph import OTHER_KEYWORDS, Node, Untraceable, ancestors, leaves, users_of
+from torch_blockops.tracing.symbols import Held, Symbol
 from torch_blockops.tracing.tracer import Facts, Tracer, paths, stock_class
 
 NOTHING_TO_FUSE = "it has no gated SiLU or tanh GELU, and no add before an RMSNorm"
@@ -41,6 +41,12 @@ class _Tracer(Tracer):
             raise Untraceable("it takes apart a shape or an object")
         return super().add(node)
 
+    def attribute(self, held: Held, name: str) -> Any:
+        # A child that is called may change a number or a tensor between two reads.
+        if type(value := super().attribute(held, name)) is Symbol:
+            del self._read[f"{held.source_}.{name}"]
+        return value
+
 
 def _is_quiet(between: Sequence[Node], calls: bool) -> bool:
     """Whether a step can move past these."""
@@ -49,12 +55,34 @@ def _is_quiet(between: Sequence[Node], calls: bool) -> bool:
     )
 
 
+def _is_out_of_reach(gate: Node, between: Sequence[Node]) -> bool:
+    """Whether it is a new tensor that no child among these is given, and so could write to."""
+    is_new = gate.kind == "module" or gate.name in ("add", "mul", "div", "matmul", "linear")
+    return is_new and gate not in ancestors([node for node in between if node.kind == "module"])
+
+
+def _kept(value: Any) -> Any:
+    return value
+
+
+def _read_in_time(nodes: list[Node], result: Any) -> None:
+    """A read is written where it is used. If a child is called before that, its value must be kept instead."""
+    users = users_of(nodes, result)
+    for node in [each for each in nodes if each.kind == "read" and each.held is not None and users[each]]:
+        at, last = nodes.index(node), users[node][-1]
+        if any(each.kind == "module" for each in nodes[at : None if last is None else nodes.index(last)]):
+            nodes.insert(at, read := Node("read", node.target))
+            node.kind, node.target, node.args = "function", _kept, (read,)
+
+
 def _fuse(nodes: list[Node], result: Any) -> list[str]:
     """Change the nodes in place, and return the ops that were put in."""
     users, ops = users_of(nodes, result), []
     for node in list(nodes):
         at = nodes.index(node) if node in nodes else 0
-        if (gate := gate_at(node, users)) and _is_quiet(nodes[nodes.index(gate.steps[0]) : at], True):
+        gate = gate_at(node, users)
+        between = [each for each in nodes[nodes.index(gate.steps[0]) : at] if each not in gate.steps] if gate else []
+        if gate and _is_quiet(between, _is_out_of_reach(gate.gate, between)):
             activation: Any = gate.op
             if gate.steps[0].kind == "module":
                 nodes.insert(at, activation := Node("read", gate.steps[0].target))
@@ -93,6 +121,7 @@ def _recognize(module: Any, facts: Facts, _: None) -> Rewiring:
     for tracer in paths(_Tracer, facts, run):
         calls = _calls(tracer.nodes, tracer.result)
         ops = _fuse(tracer.nodes, tracer.result)
+        _read_in_time(tracer.nodes, tracer.result)
         texts.add(tuple(facts.lines(tracer.nodes, tracer.result)))
         if len(texts) > 1:
             raise Untraceable("its steps depend on the mode, the arguments, the sizes or the values")

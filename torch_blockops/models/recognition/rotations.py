@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_blockops import _compat
 from torch_blockops.functional.rope import apply_rope_table
 from torch_blockops.models.recognition.confirming import require_same, trial
 from torch_blockops.tracing import code
@@ -19,6 +20,7 @@ from torch_blockops.tracing.tracer import Facts, Tracer, is_plain, paths
 
 # A call's arguments, each with its place or its name. `...` stands for a tensor. Pickled models hold these.
 Call = tuple[tuple[int | str, Any], ...]
+_DOUBLED = "_blockops_is_doubled"
 
 
 def call_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
@@ -75,6 +77,13 @@ class Rotation:
             and (cos.dtype is q.dtype or not self.promotes or torch.is_autocast_enabled(q.device.type))
         )
 
+    def reads_all_of(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether tables that should hold each angle twice do. A hook or an untraced path may change them."""
+        tables = tensors[self.count : self.count + 2]
+        if self.table != "twice" or not _has_values(tables[0]):
+            return True
+        return all(_is_doubled(table, self.interleaved) for table in tables)
+
     def apply(self, *tensors: Tensor) -> Any:
         heads = [each if self.heads_dim == 1 else each.transpose(1, 2) for each in tensors[: self.count]]
         k = heads[1] if self.count == 2 else heads[0][:, :0]
@@ -88,6 +97,20 @@ class Rotation:
 def _members(x: Any, interleaved: bool) -> tuple[Any, Any]:
     half = x.shape[-1] // 2
     return (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
+
+
+def _has_values(table: Tensor) -> bool:
+    if torch.compiler.is_compiling() or _compat.in_transform() or type(table) is not Tensor or table.is_meta:
+        return False
+    return not (table.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _is_doubled(table: Tensor, interleaved: bool) -> bool:
+    """The table keeps the answer, so that of all the layers only the first waits for the GPU."""
+    question = interleaved, None if table.is_inference() else _compat.version_of(table)
+    if vars(table).get(_DOUBLED, (None,))[0] != question:
+        vars(table)[_DOUBLED] = question, torch.equal(*_members(table.detach(), interleaved))
+    return vars(table)[_DOUBLED][1]
 
 
 def _joined(first: Any, second: Any, interleaved: bool) -> Any:
