@@ -7,19 +7,29 @@ import torch
 
 pytest.register_assert_rewrite("verify")
 
-# How many cases the quick tier keeps of each test whose id holds one of these. Their cases are slow and much alike.
+# How many cases the quick tier keeps of each test whose id holds one of these, by the first that it holds. Their cases
+# are slow and much alike.
 QUICK_CASES = {
-    "test_opcheck.py::test_opcheck[": 40,
+    "test_opcheck.py::test_opcheck[": 24,
     "test_fp8_paddle.py": 24,
-    "test_compile.py::test_the_number_of_rows": 12,
-    "test_compile.py::test_empty": 12,
-    "test_sharding.py": 24,
+    "test_compile.py::test_the_number_of_rows": 4,
+    "test_compile.py::test_batch_and_length": 3,
+    "test_compile.py::test_empty": 6,
+    "test_sharding.py": 16,
     "test_kernel_builds.py::test_the_number_of_rows": 2,
     "test_kernel_builds.py::test_every_sample": 6,
-    "test_kernel_builds.py::test_builds_for_other": 16,
-    "test_backend.py::test_a_family": 2,
-    "test_backend.py::test_dynamic_shapes": 1,
-    "test_rule_rope.py::test_each_form": 5,
+    "test_kernel_builds.py::test_builds_for_other": 10,
+    "test_backend.py": 1,
+    "test_every_patched_family.py": 2,
+    "test_recognition.py": 24,
+    "tests/calibration/": 1,
+    "tests/checkpoints/": 4,
+    "tests/compiler/": 2,
+    "tests/generation/": 3,
+    "tests/models/": 3,
+    "tests/programs/": 3,
+    "tests/quantization/": 3,
+    "tests/training/": 3,
 }
 
 

@@ -149,6 +149,7 @@ def test_two_models_can_share_an_offload_folder(plain, packed, tmp_path):
 
 
 @pytest.mark.parametrize("quantize", [None, "nvfp4"])
+@pytest.mark.full
 def test_an_automatic_map_counts_quantized_sizes(quantize, tmp_path):
     folder = save_tiny(tmp_path / "plain", num_hidden_layers=8)
     (whole := ops.quantize(stock(folder), "nvfp4")).save_pretrained(tmp_path / "packed")

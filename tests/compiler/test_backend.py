@@ -48,6 +48,7 @@ def test_a_family_has_its_ops_and_the_stock_accuracy(family, device):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 @torch.no_grad()
+@pytest.mark.full
 def test_dynamic_shapes_take_one_graph(family, device):
     model, backend = tiny(family, device=device), Rewriting()
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
@@ -57,6 +58,7 @@ def test_dynamic_shapes_take_one_graph(family, device):
     assert (backend.graphs, backend.counts) == (1, COUNTS[family])
 
 
+@pytest.mark.full
 def test_checkpointed_layers_are_rewritten():
     def convert(model):
         model.train().gradient_checkpointing_enable()
@@ -86,6 +88,7 @@ def test_graphed_generation_gives_the_stock_tokens():
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
 
 
+@pytest.mark.full
 def test_it_is_found_without_an_import():
     script = """
         import sys, torch
@@ -113,6 +116,7 @@ def test_mode_and_options_reach_inductor_and_nothing_global_changes(monkeypatch)
     assert before == (config.get_config_copy(), torch._dynamo.config.get_config_copy())
 
 
+@pytest.mark.full
 def test_a_cached_compile_follows_the_rules(monkeypatch):
     def uses_our_op(backend):
         torch._dynamo.reset()
@@ -154,6 +158,7 @@ def test_rows_that_depend_on_data():
         assert_agrees(torch.compile(select, backend=Rewriting(), fullgraph=True), select, [torch.randn(9, 8)], False)
 
 
+@pytest.mark.full
 def test_explain_counts_across_graph_breaks_every_time():
     def twice(x, *, model):
         y = norm(x)
