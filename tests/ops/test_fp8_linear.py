@@ -39,13 +39,14 @@ def test_scales_for_the_other_block_are_refused():
 
 
 @pytest.mark.gpu
-def test_hopper_reaches_cublas(monkeypatch):
+@pytest.mark.parametrize("weight_block", ["128x128", "1x128"])
+def test_hopper_reaches_cublas(weight_block, monkeypatch):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("cuBLAS has the blockwise product on Hopper alone")
     product = mock.Mock(wraps=torch.nn.functional.scaled_mm)
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", product)
     monkeypatch.setattr("torch_blockops.reference.fp8.linear", None)
-    verify("fp8_linear", *make_inputs("fp8_linear", "cuda", (6, 640), outputs=384))
+    verify("fp8_linear", *make_inputs("fp8_linear", "cuda", (6, 640), outputs=384, weight_block=weight_block))
     product.assert_called_once()
 
 

@@ -14,7 +14,7 @@ from torch_blockops.checkpoints.layouts import FileLayout
 from torch_blockops.checkpoints.part import WHOLE, Part
 from torch_blockops.checkpoints.shards import Shards
 from torch_blockops.checkpoints.stored_layers import read_layer
-from torch_blockops.checkpoints.stored_weights import checked_weight, replaced_keys, stored_weights
+from torch_blockops.checkpoints.stored_weights import checked_weight, replaced_keys, replaced_share, stored_weights
 from torch_blockops.nn.expert_form import ExpertForm
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization import report
@@ -79,8 +79,7 @@ def rounded_contents(skeleton: Any, shards: Shards, format: Format) -> Contents:
     pending = {name: Pending(format, {"weight": weights[name].key}, partial(layer, name)) for name in choice.layers}
     for name, plain in choice.experts.items():
         pending[name] = Pending(format, _expert_keys(name, plain), partial(experts, name))
-    replaced = replaced_keys(weights)
-    share = sum(map(shards.nbytes, replaced)) / sum(map(shards.nbytes, shards.shapes))
+    replaced, share = replaced_keys(weights), replaced_share(shards, weights)
     report.log_choice(share, choice.reasons)
     warnings = report.unfit_warning(format.width_multiple, choice.unfit), report.small_share_warning(share)
     plain_keys = [key for key in unquantized_keys(skeleton, shards, ()) if key not in replaced]

@@ -32,6 +32,7 @@ from torch_blockops.checkpoints.stored_weights import (
     StoredWeight,
     checked_weight,
     replaced_keys,
+    replaced_share,
     stored_weights,
 )
 from torch_blockops.checkpoints.writing import Writing
@@ -104,7 +105,7 @@ def convert(
             warnings += report.plain_rounding_warnings(fitted.fit(skeleton, source, shards, choice, ids, device))
             state_of, tokens = functools.partial(_fitted, fitted), sum(map(torch.numel, ids))
         errors = _write_shards(shards, partial, state_of, weights, writing)
-    share = sum(map(shards.nbytes, replaced_keys(weights))) / sum(map(shards.nbytes, shards.shapes))
+    share = replaced_share(shards, weights)
     warnings += filter(None, [report.small_share_warning(share)])
     return Conversion(
         bytes_before=sum(path.stat().st_size for path in shards.keys),

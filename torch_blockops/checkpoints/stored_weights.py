@@ -83,6 +83,11 @@ def replaced_keys(weights: dict[str, StoredWeight]) -> set[str]:
     }
 
 
+def replaced_share(shards: Shards, weights: dict[str, StoredWeight]) -> float:
+    """The share of the files' bytes that those tensors hold."""
+    return sum(map(shards.nbytes, replaced_keys(weights))) / sum(map(shards.nbytes, shards.shapes))
+
+
 def _stacked(shards: Shards, name: str, experts: torch.nn.Module, names: ExpertNames) -> dict[str, StoredWeight]:
     weights: dict[str, StoredWeight] = {}
     for parameter, candidates in names.parameters.items():
