@@ -10,6 +10,8 @@ Layer = TypeVar("Layer", bound="QuantizedLinear")
 
 class QuantizedLinear(QuantizedModule):
     bias: torch.nn.Parameter | None
+    # "fp8" rounds the input to E4M3. The default is the class's, so that pickles without the attribute have it.
+    activations: str | None = None
 
     def __init__(
         self,
