@@ -15,6 +15,7 @@ from torch_blockops.functional.cross_entropy import linear_cross_entropy
 from torch_blockops.functional.fp8 import (
     dequantize_fp8,
     fp8_linear,
+    fp8_weight_linear,
     fused_add_rms_norm_fp8,
     quantize_fp8,
     quantize_fp8_dual,
@@ -77,6 +78,7 @@ __all__ = [
     "explain",
     "fp8_linear",
     "fp8_training",
+    "fp8_weight_linear",
     "fused_add_rms_norm",
     "fused_add_rms_norm_fp8",
     "fused_add_rms_norm_inplace",

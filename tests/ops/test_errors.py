@@ -37,6 +37,7 @@ FP8_PLAIN = ["quantize_fp8", *TRANSPOSING]
 FP8_DECODER, BLOCK_DECODER, LINEAR = ["dequantize_fp8"], ["dequantize_block_scaled"], ["fp8_linear"]
 ONE_TENSOR = ["quantize_mxfp4", "quantize_mxfp8", *FP8_PLAIN, "quantize_block_scaled"]
 FUSED_PRODUCT, ATTENTION, SAMPLER = ["fused_linear"], ["decode_attention"], ["sample_tokens"]
+FP8_WEIGHT = ["fp8_weight_linear"]
 PLAIN = dict(plain=True, activation=None, residual=False)
 OTHER_DECODERS = MX_DECODERS + FP8_DECODER + BLOCK_DECODER
 
@@ -206,8 +207,16 @@ CASES = [
     *case(PRODUCT, "scales-swizzled", ValueError, {"scales": zeros(128, 8)}),
     *case(PRODUCT[:1], "global-scale-dtype", TypeError, {"global_scale": cast(FP16)}),
     *case(PRODUCT[:1], "global-scale-per-row", ValueError, {"global_scale": zeros(48)}),
-    *case(PRODUCT, "bias-dtype", TypeError, {"bias": cast(torch.int32)}, bias=FP32),
-    *case(PRODUCT, "bias-shape", ValueError, {"bias": zeros(1, 48)}, bias=FP32),
+    *case(FP8_WEIGHT, "x-fp8", TypeError, {"x": cast(E4M3)}),
+    *case(FP8_WEIGHT, "x-scalar", ValueError, {"x": zeros()}),
+    *case(FP8_WEIGHT, "e5m2-weight", TypeError, {"weight": cast(E5M2)}),
+    *case(FP8_WEIGHT, "weight-width", ValueError, {"weight": zeros(48, 112)}),
+    *case(FP8_WEIGHT, "weight-rank", ValueError, {"weight": zeros(1, 48, WIDTH)}),
+    *case(FP8_WEIGHT, "scales-dtype", TypeError, {"scales": cast(FP16)}),
+    *case(FP8_WEIGHT, "scales-flat", ValueError, {"scales": zeros(48)}),
+    *case(FP8_WEIGHT, "scales-1x128", ValueError, {"scales": zeros(48, 2)}, shape=(3, 256)),
+    *case(PRODUCT + FP8_WEIGHT, "bias-dtype", TypeError, {"bias": cast(torch.int32)}, bias=FP32),
+    *case(PRODUCT + FP8_WEIGHT, "bias-shape", ValueError, {"bias": zeros(1, 48)}, bias=FP32),
     *case(FUSED_PRODUCT, "x-dtype", TypeError, {"x": cast(int)}),
     *case(FUSED_PRODUCT, "x-scalar", ValueError, {"x": zeros()}),
     *case(FUSED_PRODUCT, "no-weights", ValueError, {"weights": []}),
@@ -217,6 +226,11 @@ CASES = [
     *case(FUSED_PRODUCT, "weight-width", ValueError, {"weights": last(zeros(48, 64))}, **PLAIN),
     *case(FUSED_PRODUCT, "scales-missing", ValueError, {"scales": []}),
     *case(FUSED_PRODUCT, "scales-shape", ValueError, {"scales": last(zeros(128, 8))}),
+    *case(FUSED_PRODUCT, "global-scales-missing", ValueError, {"global_scales": []}),
+    *case(FUSED_PRODUCT, "mxfp4-scales-mixed", TypeError, {"scales": last(cast(FP16))}, format="mxfp4"),
+    *case(FUSED_PRODUCT, "fp8-mixed-formats", TypeError, {"weights": last(cast(FP16))}, format="fp8"),
+    *case(FUSED_PRODUCT, "fp8-scales-missing", ValueError, {"scales": []}, format="fp8"),
+    *case(FUSED_PRODUCT, "fp8-scales-shape", ValueError, {"scales": last(zeros(2, 1))}, format="fp8"),
     *case(FUSED_PRODUCT, "global-scales-short", ValueError, {"global_scales": lambda scales: scales[:1]}),
     *case(FUSED_PRODUCT, "global-scale-dtype", TypeError, {"global_scales": last(cast(FP16))}),
     *case(FUSED_PRODUCT, "biases-short", ValueError, {"biases": lambda biases: biases[:1]}),

@@ -94,6 +94,7 @@ CASES = [
     *((name, *path) for name in ["qk_norm_rope", "_qk_norm_rope_backward"] for path in QK_NORM_ROPE_PATHS.values()),
     *((name, *path) for name in [*NORMALIZERS, "_lp_normalize_backward"] for path in NORMALIZE_PATHS.values()),
     *(("nvfp4_linear", *path) for path in PRODUCT_PATHS.values()),
+    ("fp8_weight_linear", (7, 2880), BF16, {"outputs": 131}),
     ("mxfp4_linear", (37, 2880), BF16, {"outputs": 131}),
     # The pools differ only in their arithmetic, so they take turns.
     *((name, *path) for name, path in zip(itertools.cycle(POOLS), POOL_PATHS.values())),

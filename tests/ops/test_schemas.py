@@ -56,6 +56,7 @@ blockops::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Ten
 blockops::fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, *, ScalarType? dtype=None, str weight_block="128x128") -> Tensor
 blockops::nvfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor global_scale, Tensor? bias=None, *, bool inverse_global_scale=False) -> Tensor
 blockops::mxfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor? bias=None) -> Tensor
+blockops::fp8_weight_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None) -> Tensor
 blockops::fused_linear(Tensor x, Tensor[] weights, Tensor[] scales, Tensor[] global_scales, Tensor[] biases, Tensor? norm_weight=None, Tensor? residual=None, float eps=9.9999999999999995e-07, *, float weight_offset=0., str? activation=None, bool inverse_global_scale=False) -> Tensor
 blockops::decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor lengths, Tensor? starts=None, Tensor? cos=None, Tensor? sin=None, Tensor? q_weight=None, Tensor? k_weight=None, Tensor? sinks=None, *, float? scale=None, int? window=None, float? softcap=None, bool? interleaved=None, float eps=9.9999999999999995e-07, float weight_offset=0.) -> Tensor
 blockops::sample_tokens(Tensor logits, Tensor? noise=None, *, float temperature=1., int top_k=0, float top_p=1., float min_p=0.) -> Tensor

@@ -30,10 +30,13 @@ def fused_linear(
     term_error = summing + rounding * ((norm_weight is not None) + (bool(scales) and x.shape[:-1].numel() > 16))
     products, errors = [], []
     for at, weight in enumerate(weights):
-        if scales:
+        if global_scales:
             product, terms = format_oracles.nvfp4_linear(
                 rows, weight, scales[at], global_scales[at], inverse_global_scale=inverse_global_scale
             )
+        elif scales:
+            oracle = format_oracles.mxfp4_linear if weight.dtype is torch.uint8 else format_oracles.fp8_weight_linear
+            product, terms = oracle(rows, weight, scales[at])
         else:
             product, terms = rows @ weight.double().T, rows.abs() @ weight.double().abs().T
         bias = biases[at].double() if biases else torch.zeros((), dtype=FP64)

@@ -256,16 +256,23 @@ def fp8_linear(x, x_scales, weight, weight_scales, weight_block="128x128"):
 def nvfp4_linear(x, data, scales, global_scale, bias=None, *, inverse_global_scale=False):
     """The product in fp64, and the sum of its terms' magnitudes."""
     g = float(_multiplier(global_scale, inverse_global_scale))
-    return _packed_linear(x, data, np.repeat(decode_fp8(scales).astype(np.float64), 16, -1) * g, bias)
+    return _linear(x, decode_e2m1(data) * (np.repeat(decode_fp8(scales).astype(np.float64), 16, -1) * g), bias)
 
 
 @np.errstate(all="ignore")
 def mxfp4_linear(x, data, scales, bias=None):
     exponents = np.repeat(scales.view(torch.uint8).numpy().astype(np.float64), 32, -1)
-    return _packed_linear(x, data, np.where(exponents == 255, np.nan, 2.0 ** (exponents - 127)), bias)
+    return _linear(x, decode_e2m1(data) * np.where(exponents == 255, np.nan, 2.0 ** (exponents - 127)), bias)
 
 
-def _packed_linear(x, data, factors, bias):
-    x, weight = x.double(), torch.tensor(decode_e2m1(data) * factors)
-    bias = torch.zeros(len(data)) if bias is None else bias.double()
+@np.errstate(all="ignore")
+def fp8_weight_linear(x, weight, scales, bias=None):
+    by_block = scales.numel() > 1 and scales.shape != (len(weight), 1)
+    factors = _fp8_factors(weight, scales, "128x128") if by_block else scales.numpy()
+    return _linear(x, decode_fp8(weight).astype(np.float64) * factors, bias)
+
+
+def _linear(x, weight, bias):
+    x, weight = x.double(), torch.tensor(weight)
+    bias = torch.zeros(len(weight)) if bias is None else bias.double()
     return x @ weight.T + bias, x.abs() @ weight.abs().T + bias.abs()

@@ -36,7 +36,7 @@ NORMALIZERS = ["lp_normalize", "l2_normalize_faithful"]
 POOLS = ["global_avg_pool", "global_max_pool", "global_lp_pool"]
 HEAD_OPS = [*ROPES, "qk_norm_rope", "_apply_rope_backward", "_apply_rope_table_backward", "_qk_norm_rope_backward"]
 LOSS_OPS = ["_softmax_statistics", "_cross_entropy_backward"]
-PACKED_PRODUCTS = ["nvfp4_linear", "mxfp4_linear"]
+PACKED_PRODUCTS = ["nvfp4_linear", "mxfp4_linear", "fp8_weight_linear"]
 PRODUCERS = ["rms_norm", "fused_add_rms_norm", "swiglu"]
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8"]
 FUSED = [f"{producer}_{format}" for format in FORMATS for producer in PRODUCERS]
@@ -165,18 +165,34 @@ def _nvfp4_decoder(device, shape, dtype, **kwargs):
     return args, kwargs if dtype == BF16 else {**kwargs, "dtype": dtype}
 
 
-def _packed_linear(name, device, shape, dtype, outputs=48, bias=None, scale_bytes=False, **kwargs):
-    weight, _ = _nvfp4_decoder(device, (outputs, shape[-1]), BF16, **kwargs)
-    if name == "mxfp4_linear":
-        scales = torch.randint(116, 128, (outputs, shape[-1] // 32), dtype=torch.uint8).to(device)
-        weight = weight[0], scales if scale_bytes else scales.view(torch.float8_e8m0fnu)
+def quantized_weight(format, device, outputs, width, scale_bytes=False, scaled_by="block", **kwargs):
+    """Random data and scales, and for NVFP4 a global scale."""
+    if format == "fp8":
+        # All bytes but those of NaN.
+        data = torch.randint(0, 127, (outputs, width), dtype=torch.uint8)
+        data |= torch.randint_like(data, 2) << 7
+        shape = {"block": (-(-outputs // 128), -(-width // 128)), "channel": (outputs, 1), "tensor": ()}[scaled_by]
+        return data.view(E4M3).to(device), (4 * torch.rand(shape) - 11).exp2().to(device)
+    weight, _ = _nvfp4_decoder(device, (outputs, width), BF16, **kwargs)
+    if format == "nvfp4":
+        return weight
+    scales = torch.randint(116, 128, (outputs, width // 32), dtype=torch.uint8).to(device)
+    return weight[0], scales if scale_bytes else scales.view(torch.float8_e8m0fnu)
+
+
+def _packed_linear(name, device, shape, dtype, outputs=48, bias=None, scale_bytes=False, scaled_by="block", **kwargs):
+    weight = quantized_weight(name.split("_")[0], device, outputs, shape[-1], scale_bytes, scaled_by, **kwargs)
     return (randn(shape, dtype, device), *weight, *([randn(outputs, bias, device)] if bias else [])), kwargs
 
 
 def _fused_linear(device, shape, dtype, outputs=(48, 48), plain=False, bias=SAME, norm=True, residual=True, **kwargs):
     kwargs, width = {"activation": "swiglu", **kwargs}, shape[-1]
+    format, scaled_by = kwargs.pop("format", "nvfp4"), kwargs.pop("scaled_by", "block")
     if plain:
         matrices = [[randn((count, width), dtype, device) / 8 for count in outputs], [], []]
+    elif format != "nvfp4":
+        weights = [quantized_weight(format, device, count, width, scaled_by=scaled_by) for count in outputs]
+        matrices = [*map(list, zip(*weights, strict=True)), []]
     else:
         inverse = dict(inverse_global_scale=kwargs.get("inverse_global_scale"))
         data, scales, g = zip(*(_nvfp4_decoder(device, (n, width), BF16, **inverse)[0] for n in outputs), strict=True)
@@ -367,6 +383,13 @@ _OPTIONS = {
         "ragged-bytes": dict(shape=(40, 96), outputs=131, bias=FP32, scale_bytes=True),
         "empty": _ROWS["empty"],
     },
+    "fp8_weight_linear": {
+        **_FEWEST,
+        "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], bias=FP16, scaled_by="channel"),
+        "ragged-blocks": dict(shape=(5, 272), outputs=131, bias=FP32),
+        "odd-by-tensor": dict(shape=(40, 99), outputs=131, scaled_by="tensor"),
+        "empty": _ROWS["empty"],
+    },
     "fused_linear": {
         **_FEWEST,
         "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], plain=True, activation="geglu", weight_offset=1.0),
@@ -376,6 +399,8 @@ _OPTIONS = {
             dtype=FP32, plain=True, outputs=(48,), activation=None, bias=None, norm=False, residual=False
         ),
         "inverse": dict(outputs=(48, 16), activation=None, bias=FP32, norm=False, inverse_global_scale=True),
+        "mxfp4": dict(format="mxfp4"),
+        "fp8": dict(shape=(3, 256), format="fp8", outputs=(136, 16), activation=None),
         "many-rows": dict(shape=(401, WIDTH)),
         "empty": _ROWS["empty"],
     },
@@ -424,7 +449,7 @@ SPLITTING_OPS = ["decode_attention", "sample_tokens"]
 # One launch, which allocates nothing but the outputs.
 KERNEL_OPS = [op for op in OPS if op not in PRODUCTS + SPLITTING_OPS]
 # Their usual calls run kernels of ours alone.
-REPLAYED_OPS = [op for op in OPS if op not in ("fp8_linear", "mxfp4_linear")]
+REPLAYED_OPS = [op for op in OPS if op not in ("fp8_linear", "mxfp4_linear", "fp8_weight_linear")]
 ALL_SAMPLES = [sample for op in OPS for sample in SAMPLES[op]]
 SMALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
 

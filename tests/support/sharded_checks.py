@@ -248,6 +248,28 @@ def sharded_by(cuts, args, mesh):
 
 
 @check
+def fp8_weight_linear_by_tokens_by_outputs_and_by_inputs(mesh):
+    for scaled_by, size, cuts, placement in [
+        ("block", 256, {0: 0}, Shard(0)),
+        ("block", 256, {1: 0, 2: 0}, Shard(1)),
+        ("block", 256, {0: 1, 1: 1, 2: 1}, Partial()),
+        # The halves would share a block.
+        ("block", 384, {1: 0, 2: 0}, None),
+        ("block", 200, {0: 1, 1: 1, 2: 1}, None),
+        ("channel", 37, {1: 0, 2: 0}, Shard(1)),
+        ("channel", 37, {0: 1, 1: 1}, Partial()),
+        ("tensor", 37, {1: 0}, Shard(1)),
+        ("tensor", 37, {0: 1, 1: 1}, Partial()),
+    ]:
+        args, _ = make_inputs("fp8_weight_linear", "cpu", (6, size), torch.float64, outputs=size, scaled_by=scaled_by)
+        inputs = sharded_by(cuts, args, mesh)
+        with Collectives() as collectives:
+            product = ops.fp8_weight_linear(*inputs)
+        assert collectives.names if placement is None else not collectives.names and product.placements == (placement,)
+        torch.testing.assert_close(product.full_tensor(), ops.fp8_weight_linear(*args))
+
+
+@check
 def fused_linear_by_tokens_by_outputs_and_by_inputs(mesh):
     bare = dict(activation=None, bias=None, norm=False, residual=False)
     for options, cuts, placement, gathers in [
@@ -255,6 +277,9 @@ def fused_linear_by_tokens_by_outputs_and_by_inputs(mesh):
         ({}, {1: 0, 2: 0, 4: 0, 6: 1}, Shard(1), False),
         (dict(plain=True, outputs=(48,), activation=None), {1: 0}, Shard(1), False),
         (bare, {0: 1, 1: 1, 2: 1}, Partial(), False),
+        (dict(format="mxfp4", **bare), {0: 1, 1: 1, 2: 1}, Partial(), False),
+        (dict(format="fp8", outputs=(256, 256)), {1: 0, 2: 0, 4: 0, 6: 1}, Shard(1), False),
+        (dict(format="fp8", scaled_by="channel", **bare), {0: 1, 1: 1}, Partial(), False),
         (dict(plain=True, **bare), {0: 1, 1: 1}, Partial(), False),
         (dict(plain=True, **bare), {1: 0}, None, True),
         (dict(plain=True), {0: 1, 1: 1}, None, True),

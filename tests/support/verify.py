@@ -7,7 +7,7 @@ import faithful_oracle
 import format_oracles
 import oracles
 import torch
-from samples import FUSED, HEAD_OPS, MUTATED, NORMALIZERS, NORMS, POOLS
+from samples import FUSED, HEAD_OPS, MUTATED, NORMALIZERS, NORMS, PACKED_PRODUCTS, POOLS
 from tensors import FP32, FP64, map_tensors, tensors_in
 
 import torch_blockops  # noqa: F401  (registers the ops)
@@ -122,7 +122,7 @@ def check(name, results, args, kwargs):
         assert_accurate(results[0], getattr(oracles, name)(*args, **kwargs), slack=_sum_error(args[0]) * terms)
     elif name == "fp8_linear":
         _check_linear(*results, args, **kwargs)
-    elif name in ("nvfp4_linear", "mxfp4_linear"):
+    elif name in PACKED_PRODUCTS:
         _check_packed_linear(name, *results, args, **kwargs)
     elif name == "fused_linear":
         exact, error = decoding_oracles.fused_linear(*args, **kwargs)
@@ -300,13 +300,19 @@ def _check_attention(y, keys, values, args, kwargs):
     assert_same_bits(values, expected_values)
 
 
+def _kernel_takes(name, args):
+    from cute_kernels import gemm
+
+    x, data, scales, *rest = map_tensors(torch.Tensor.cuda, args)
+    global_scale, bias = (*rest, None)[:2] if name == "nvfp4_linear" else (None, *rest, None)[:2]
+    return gemm.takes(x, [(data, scales, global_scale, bias)])
+
+
 def _check_packed_linear(name, result, args, **options):
     (exact, magnitudes), x = getattr(format_oracles, name)(*args, **options), args[0]
     assert result.dtype == x.dtype
     error = _sum_error(x)
-    if result.is_cuda and x.itemsize == 2:
-        tuned = torch.cuda.get_device_capability()[0] == 9 and x.shape[-1] % 256 == 0
-        if name == "mxfp4_linear" or x.shape[:-1].numel() > (384 if tuned else 96):
-            # cuBLAS gets the weight and the bias rounded to x's dtype.
-            error += torch.finfo(x.dtype).eps / 2
+    if result.is_cuda and x.itemsize == 2 and result.numel() * x.numel() and not _kernel_takes(name, args):
+        # cuBLAS gets the weight and the bias rounded to x's dtype.
+        error += torch.finfo(x.dtype).eps / 2
     assert_accurate(result, exact, slack=error * magnitudes)

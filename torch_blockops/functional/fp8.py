@@ -98,6 +98,16 @@ def fp8_linear(
     return call("fp8_linear", x, x_scales, weight, weight_scales, dtype=dtype, weight_block=weight_block)
 
 
+def fp8_weight_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `x @ weight.T + bias` in x's dtype, for an E4M3 `[N, K]` weight. `x` is not rounded to FP8.
+
+    The shape of the fp32 `scales` says what each covers: `[ceil(N/128), ceil(K/128)]` a block, `[N, 1]` a channel, and
+    one element the whole weight. `x` and `bias` have gradients. On a GPU, a row's last bits may depend on how many rows
+    come with it.
+    """
+    return call("fp8_weight_linear", x, weight, scales, bias)
+
+
 def rms_norm_fp8(
     x: Tensor,
     weight: Tensor | None,

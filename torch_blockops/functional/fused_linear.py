@@ -23,8 +23,8 @@ def fused_linear(
 
     Args:
         x: `[..., K]`.
-        weights: each `[N, K]` in x's dtype, or each the `[N, K/2]` data of `quantize_nvfp4`.
-        scales: for NVFP4, each weight's scales in the `"row"` layout.
+        weights: all in one format: `[N, K]` in x's dtype or in E4M3, or the `[N, K/2]` data of NVFP4 or MXFP4.
+        scales: each quantized weight's, as `nvfp4_linear`, `mxfp4_linear` or `fp8_weight_linear` takes them.
         global_scales: for NVFP4, each weight's global scale, or its reciprocal with `inverse_global_scale`.
         biases: none, or one for each weight.
         norm_weight: if given, x is first `rms_norm(x, norm_weight, eps, weight_offset=weight_offset)`.

@@ -7,6 +7,7 @@ from torch_blockops.ops import (  # noqa: F401
     cross_entropy,
     fp8,
     fp8_linear,
+    fp8_weight_linear,
     fused_linear,
     lp,
     mx,

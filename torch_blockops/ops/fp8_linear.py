@@ -30,16 +30,18 @@ def _padded(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
 
 
 @functools.cache
-def _has_blockwise_gemm(device_index: int) -> bool:
+def has_blockwise_gemm(device_index: int) -> bool:
     version = tuple(map(int, (torch.version.cuda or "0").split(".")))
-    if torch.cuda.get_device_capability(device_index)[0] == 9 and version >= (12, 9):
-        return True
+    return torch.cuda.get_device_capability(device_index)[0] == 9 and version >= (12, 9)
+
+
+@functools.cache
+def _warn_of_fp32(device_index: int) -> None:
     warnings.warn(
-        f"blockops.fp8_linear: cuda:{device_index} runs the slow PyTorch reference: "
+        f"blockops.fp8_linear: cuda:{device_index} decodes both operands and multiplies in fp32, which is slow: "
         "cuBLAS's blockwise FP8 product needs a Hopper GPU and a PyTorch built for CUDA 12.9 or later",
         stacklevel=2,
     )
-    return False
 
 
 class _Fp8Linear(Call):
@@ -84,12 +86,21 @@ class _Fp8Linear(Call):
     def reference(self) -> Tensor:
         return reference.linear(*self.tensors, self.weight_options, self.dtype)
 
+    def _in_fp32(self) -> Tensor:
+        x, x_scales, weight, weight_scales = self.tensors
+        decode = functools.partial(torch.ops.blockops.dequantize_fp8, dtype=torch.float32)
+        rows = decode(x.reshape(self.rows, -1), x_scales.reshape(self.rows, -1))
+        columns = decode(weight, weight_scales, block=self.weight_options.block)
+        with torch.autocast("cuda", enabled=False):
+            return F.linear(rows, columns).to(self.dtype).resize_(self.shape)
+
     def run_on_cuda(self) -> tuple[Tensor, Any]:
         x, x_scales, weight, weight_scales = self.tensors
         if x.numel() == 0 or weight.numel() == 0:
             return self.allocate().zero_(), None
-        if not _has_blockwise_gemm(self.device.index):
-            return self.reference(), None
+        if not has_blockwise_gemm(self.device.index):
+            _warn_of_fp32(self.device.index)
+            return self._in_fp32(), None
         # cuBLAS wants rows in fours, K and N in sixteens, and the weight's scales in fours along K.
         # `torch._scaled_mm` does not ask for that last padding, and is silently wrong without it.
         by_row = self.weight_options.scales_by_row

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from torch_blockops import gpu
 from torch_blockops.ops import casts, checks
-from torch_blockops.ops.formats import NVFP4
+from torch_blockops.ops.fp8_weight_linear import check_fp8_weight
+from torch_blockops.ops.mxfp4_linear import MXFP4_SCALE_DTYPES, check_mxfp4_weight
 from torch_blockops.ops.nvfp4_linear import check_nvfp4_weight
-from torch_blockops.ops.packed_linear import check_bias
+from torch_blockops.ops.packed_linear import check_bias, with_scales
 from torch_blockops.ops.parallelism import SUM, Arguments, Rows, Split
 from torch_blockops.ops.registry import Call, Derivative, define
 
@@ -27,10 +28,16 @@ def _check_count(op: str, name: str, tensors: Sequence[Tensor], allowed: Sequenc
 
 
 def _check_plain_weight(op: str, name: str, weight: Tensor, x: Tensor) -> None:
-    checks.dtype(op, name, weight.dtype, (x.dtype,), ", that of x, unless all the weights are NVFP4")
+    checks.dtype(op, name, weight.dtype, (x.dtype,), ", that of x, unless all the weights are quantized alike")
     if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
         raise checks.bad_shape(op, name, weight, f"[N, {x.shape[-1]}], with the last dimension of x")
     checks.same_device(op, name, weight, "x", x)
+
+
+def _format(weights: Sequence[Tensor], scales: Sequence[Tensor], global_scales: Sequence[Tensor]) -> str:
+    if weights[0].dtype is not torch.uint8:
+        return "FP8" if weights[0].dtype is torch.float8_e4m3fn else "plain"
+    return "MXFP4" if scales and scales[0].dtype in MXFP4_SCALE_DTYPES and not global_scales else "NVFP4"
 
 
 class _FusedLinear(Call):
@@ -53,16 +60,20 @@ class _FusedLinear(Call):
         checks.floating(op, "x", x)
         checks.has_rows(op, "x", x)
         _check_count(op, "weights", weights, range(1, _MOST_WEIGHTS + 1), "the products that share x")
-        count, self.is_nvfp4 = len(weights), weights[0].dtype is torch.uint8
-        for name, tensors in (("scales", scales), ("global_scales", global_scales)):
-            _check_count(op, name, tensors, [count * self.is_nvfp4], "one for each NVFP4 weight")
+        count, self.format = len(weights), _format(weights, scales, global_scales)
+        _check_count(op, "scales", scales, [count * (self.format != "plain")], "one for each quantized weight")
+        _check_count(op, "global_scales", global_scales, [count * (self.format == "NVFP4")], "one for each in NVFP4")
         _check_count(op, "biases", biases, (0, count), "none or one for each weight")
         for at, weight in enumerate(weights):
-            if self.is_nvfp4:
-                names = f"weights[{at}]", f"scales[{at}]", f"global_scales[{at}]"
-                check_nvfp4_weight(op, names, weight, scales[at], global_scales[at], x)
+            names = f"weights[{at}]", f"scales[{at}]"
+            if self.format == "NVFP4":
+                check_nvfp4_weight(op, (*names, f"global_scales[{at}]"), weight, scales[at], global_scales[at], x)
+            elif self.format == "MXFP4":
+                check_mxfp4_weight(op, names, weight, scales[at], x)
+            elif self.format == "FP8":
+                check_fp8_weight(op, names, weight, scales[at], x)
             else:
-                _check_plain_weight(op, f"weights[{at}]", weight, x)
+                _check_plain_weight(op, names[0], weight, x)
             if biases:
                 check_bias(op, f"biases[{at}]", biases[at], f"weights[{at}]", weight, x)
         if norm_weight is not None:
@@ -88,7 +99,7 @@ class _FusedLinear(Call):
         return self.x.new_empty(self.shape)
 
     def reference(self) -> Tensor:
-        """The unfused ops in a row. They also serve many rows, and carry the gradient."""
+        """The unfused ops in a row. They also serve the calls that no kernel takes, and carry the gradient."""
         x = self._normalized()
         products = [self._product(x, *matrix) for matrix in self.matrices]
         if self.activation is not None:
@@ -103,8 +114,12 @@ class _FusedLinear(Call):
         return _OPS.rms_norm.default(self.x, self.norm_weight, self.eps, weight_offset=self.weight_offset)
 
     def _product(self, x: Tensor, weight: Tensor, scales: Any, global_scale: Any, bias: Tensor | None) -> Tensor:
-        if self.is_nvfp4:
+        if self.format == "NVFP4":
             return _OPS.nvfp4_linear.default(x, weight, scales, global_scale, bias, inverse_global_scale=self.inverse)
+        if self.format == "MXFP4":
+            return _OPS.mxfp4_linear.default(x, weight, scales, bias)
+        if self.format == "FP8":
+            return _OPS.fp8_weight_linear.default(x, weight, scales, bias)
         return F.linear(x.contiguous(), weight, None if bias is None else bias.to(x.dtype))
 
     def run_on_cuda(self) -> tuple[Any, Any]:
@@ -119,16 +134,22 @@ class _FusedLinear(Call):
         return y, gemm.launch(x, self.matrices, y, self.inverse, norm, self.activation, self.residual, spreads=True)
 
 
+def _with_all_scales(split: Split, call: Arguments) -> Split:
+    for weight, scales in zip(call.elements["weights"], call.elements["scales"], strict=False):
+        split = with_scales(split, call, weight, scales)
+    return split
+
+
 class _TokensOutputsOrInputs(Rows):
     def splits(self, call: Arguments) -> Iterator[Split]:
         last = len(call.shape) - 1
         yield from super().splits(call)
         # Of several products side by side, a piece's outputs would not be one run of the whole's.
         if len(call["weights"]) == 1 or call["activation"]:
-            yield Split(call.along(0, "weights", "scales", "biases") | call.along(last, "residual"), (last,))
+            cuts = call.along(0, "weights", "biases") | call.along(last, "residual")
+            yield _with_all_scales(Split(cuts, (last,)), call)
         if not (call["activation"] or call.along(0, "biases", "norm_weight", "residual")):
-            whole_blocks = ((call.shape[-1], NVFP4.block),) if call["scales"] else ()
-            yield Split({"x": last} | call.along(1, "weights", "scales"), (SUM,), whole_blocks)
+            yield _with_all_scales(Split({"x": last} | call.along(1, "weights"), (SUM,)), call)
 
 
 define(

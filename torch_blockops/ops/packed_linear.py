@@ -1,16 +1,19 @@
-"""What the products of floats and a packed 4-bit weight have in common."""
+"""What the products of floats and a quantized weight have in common."""
 
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.parallelism import SUM, Arguments, Rows, Split
 from torch_blockops.ops.registry import Backward, Call, Gradients
+from torch_blockops.reference import fp8
 from torch_blockops.reference.precision import gradient_dtype
 
 
@@ -48,22 +51,36 @@ def _gradients(decode: Callable[..., Tensor], needs_grad: Sequence[bool], *tenso
 
 
 class PackedLinear(Call):
-    """The op's arguments are x, the tensors of `weight`, and the bias. `decode` takes those tensors and a `dtype`."""
+    """The op's arguments are x, the tensors of `weight`, and the bias. `decode` takes those tensors and a `dtype`.
+
+    On a GPU it is a kernel of ours where one takes the call, and else cuBLAS after a decode.
+    """
+
+    weight_name = "data"
+    inverse = False
 
     def __init__(
         self, op: str, x: Tensor, weight: Sequence[Tensor], bias: Tensor | None, decode: Callable[..., Tensor]
     ) -> None:
         if bias is not None:
-            check_bias(op, "bias", bias, "data", weight[0], x)
+            check_bias(op, "bias", bias, self.weight_name, weight[0], x)
         self.x, self.weight, self.bias, self.decode = x, weight, bias, decode
         self.device, self.dtype, self.shape = x.device, x.dtype, (*x.shape[:-1], weight[0].shape[0])
 
-    @property
-    def needs_reference(self) -> bool:
-        return self.x.shape[-1] == 0 or self.dtype is torch.float64
-
     def allocate(self) -> Tensor:
         return self.x.new_empty(self.shape)
+
+    def run_on_cuda(self) -> tuple[Any, Any]:
+        if 0 in self.shape:
+            return self.allocate(), None
+        if self.x.shape[-1] == 0 or self.dtype is torch.float64:
+            return self.reference(), None
+        data, scales, global_scale = (*self.weight, None)[:3]
+        matrices = [(data, scales, global_scale, self.bias)]
+        if not (gpu.runs_kernels(self.device.index) and gpu.kernels.gemm.takes(self.x, matrices)):
+            return self.by_cublas(), None
+        y = self.allocate()
+        return y, gpu.kernels.gemm.launch(self.x, matrices, y, self.inverse)
 
     def by_cublas(self) -> Tensor:
         rows = self.x.reshape(math.prod(self.shape[:-1]), self.x.shape[-1])
@@ -77,14 +94,28 @@ class PackedLinear(Call):
         return Backward(functools.partial(_gradients, self.decode), self.weight)
 
 
+def with_scales(split: Split, call: Arguments, weight: str, scales: str) -> Split:
+    """Extend a split that cuts a weight to its scales, whose shape shows what each of them covers."""
+    dim, width, shape = split.inputs[weight], call.shape[-1], call[scales].shape
+    size = (call[weight].shape[0], width)[dim]
+    if call[weight].shape[1] != width:
+        block = width // shape[1] if dim else 1
+    elif math.prod(shape[dim:]) == 1:
+        return split
+    else:
+        block = 1 if shape[dim] == size else fp8.BLOCK
+    whole_blocks = () if block == 1 else ((size, block),)
+    return Split(split.inputs | {scales: dim}, split.outputs, split.units + whole_blocks)
+
+
 class TokensOutputsOrInputs(Rows):
-    def __init__(self, block: int) -> None:
+    def __init__(self, weight: str = "data") -> None:
         super().__init__("x")
-        self.block = block
+        self.weight = weight
 
     def splits(self, call: Arguments) -> Iterator[Split]:
-        last = len(call.shape) - 1
+        last, weight = len(call.shape) - 1, self.weight
         yield from super().splits(call)
-        yield Split(call.along(0, "data", "scales", "bias"), (last,))
+        yield with_scales(Split(call.along(0, weight, "bias"), (last,)), call, weight, "scales")
         if call["bias"] is None:
-            yield Split({"x": last, "data": 1, "scales": 1}, (SUM,), ((call.shape[-1], self.block),))
+            yield with_scales(Split({"x": last, weight: 1}, (SUM,)), call, weight, "scales")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_blockops.reference import blocks
 from torch_blockops.reference.blocks import ceil_div
+from torch_blockops.reference.precision import rounded, widened
 
 BLOCK = 128
 _LARGEST_FACTOR = float.fromhex("0x1.FEp127")
@@ -43,6 +44,9 @@ class Options(NamedTuple):
         buffer = new((*size[:-2], size[-1], height), dtype=self.scale_dtype)
         # In place, so that the result owns the padded storage and is no view.
         return buffer.as_strided_(size, (*buffer.stride()[:-2], 1, height))
+
+
+ROWS, TILES = Options("1x128", "row", "fp32"), Options("128x128", "row", "fp32")
 
 
 def _repeat_rows(by_block: Tensor, rows: int) -> Tensor:
@@ -83,6 +87,19 @@ def dequantize(data: Tensor, scales: Tensor, options: Options, dtype: torch.dtyp
 def linear(
     x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, options: Options, dtype: torch.dtype
 ) -> Tensor:
-    rows = dequantize(x, x_scales, Options("1x128", "row", "fp32"), torch.float64)
+    rows = dequantize(x, x_scales, ROWS, torch.float64)
     columns = dequantize(weight, weight_scales, options, torch.float64)
     return torch.nn.functional.linear(rows, columns).to(dtype)
+
+
+def as_blockwise(weight: Tensor, scales: Tensor) -> tuple[Tensor, Options]:
+    """Scales by channel or for the whole weight become ones of 1x128."""
+    if scales.ndim == 2 and scales.shape == TILES.scales_shape(weight.shape):
+        return scales, TILES
+    return scales.expand(ROWS.scales_shape(weight.shape)).contiguous(), ROWS
+
+
+def weight_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    scales, options = as_blockwise(weight, scales)
+    y = widened(x) @ dequantize(weight, scales.double(), options, torch.float64).contiguous().t()
+    return rounded(y if bias is None else y + bias, x.dtype)
