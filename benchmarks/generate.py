@@ -20,7 +20,7 @@ from torch import Tensor
 import torch_blockops
 
 # bf16 comes before anything is quantized, so its set-up includes importing the DSL.
-CASES = "stock", "bf16", "nvfp4", "top_p", "longer_prompt", "prefill", "batch"
+CASES = "stock", "bf16", "nvfp4", "mxfp4", "fp8", "top_p", "longer_prompt", "prefill", "batch"
 SIZES = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -119,7 +119,9 @@ class Bench:
         if form not in self._models:
             model = self._models[form] = torch_blockops.patch(sharing_tensors(self.stock))
             if form == "nvfp4":
-                torch_blockops.quantize(model, "nvfp4", scale_rule="max")
+                torch_blockops.quantize(model, form, scale_rule="max")
+            elif form != "bf16":
+                torch_blockops.quantize(model, form)
         return self._models[form]
 
     def with_stock_loop(self, form: str) -> Any:
@@ -166,6 +168,8 @@ class Bench:
         elif case in ("nvfp4", "bf16"):
             yield f"{case}, batch 1", self.against_read(case, setting.prompt)
             yield f"{case}, generate=False", self.decode(self.with_stock_loop(case), inputs, setting.eager_tokens, 1)
+        elif case in ("mxfp4", "fp8"):
+            yield f"{case}, batch 1", self.against_read(case, setting.prompt)
         elif case == "top_p":
             greedy = self.decode(self.model("nvfp4"), inputs, setting.tokens)["step_ms"]
             row = self.decode(self.model("nvfp4"), inputs, setting.tokens, do_sample=True, top_p=TOP_P, top_k=0)
@@ -249,7 +253,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="*", choices=CASES, default=CASES, help="default: all")
     parser.add_argument("--layers", type=int, default=Setting.layers)
     parser.add_argument("--compiled", action="store_true", help="also compile the stock model, which takes a minute")
-    parser.add_argument("--profile", action="store_true", help="print a step's kernels for nvfp4, bf16 and batch")
+    parser.add_argument("--profile", action="store_true", help="print a step's kernels for each format and for batch")
     parser.add_argument("--out", type=Path, metavar="FILE.json")
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -257,7 +261,7 @@ def main() -> None:
     bench = Bench(setting := Setting(layers=options.layers))
     measure(bench, [*options.cases, *["compiled"] * options.compiled], options.out)
     if options.profile:
-        steps = {form: (form, 1, setting.prompt) for form in ("nvfp4", "bf16")}
+        steps = {form: (form, 1, setting.prompt) for form in ("nvfp4", "mxfp4", "fp8", "bf16")}
         steps["batch"] = "nvfp4", setting.batch, setting.batch_keys
         for case in [each for each in options.cases if each in steps] or ["nvfp4"]:
             profile(bench, *steps[case])

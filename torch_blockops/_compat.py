@@ -87,6 +87,12 @@ def never_traced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
+def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo. Without the mark, Dynamo traces into it."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 # `torch.func.grad` of an op needs these. Without one, PyTorch refuses that transform, and plain autograd still works.
 
 SingleLevelFunction: Any = _find("torch.autograd.function:_SingleLevelFunction") or object

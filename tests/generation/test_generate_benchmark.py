@@ -18,7 +18,7 @@ def bench():
 def test_every_case_is_measured_on_our_loop(bench, tmp_path):
     with on_our_loop():
         rows = generate.measure(bench, list(generate.CASES), tmp_path / "out.json")
-    assert len(rows) == 10 and json.loads((tmp_path / "out.json").read_text())["rows"] == rows
+    assert len(rows) == 12 and json.loads((tmp_path / "out.json").read_text())["rows"] == rows
 
 
 @pytest.mark.parametrize("top_p", [None, generate.TOP_P])

@@ -27,6 +27,7 @@ def quantized_names(model):
 def test_the_layer_and_its_gradients(dtype, width, outputs, device):
     linear = torch.nn.Linear(width, outputs, device=device, dtype=dtype)
     layer, x = FP8Linear.from_linear(linear), torch.randn(2, 7, width, device=device, dtype=dtype, requires_grad=True)
+    layer.activations = "fp8"
     weight, y = decoded(layer.weight, layer.weight_scale_inv, 128), layer(x)
     assert y.dtype is dtype
     assert relative_error(weight, linear.weight) < 0.04

@@ -85,7 +85,7 @@ class _Fuser:
             len(group) <= _MOST_WEIGHTS
             and self._can_move(*group)
             and (len(group) == 1 or not any(_compat.version_of(each.example) for each in group))
-            and launches.fusable_weights([each.held for each in group], x.example.dtype) is not None
+            and launches.fusable_weights([each.held for each in group], x.example) is not None
         )
 
     def _fuse_products(

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from torch_blockops.functional.attention import decode_attention
 from torch_blockops.functional.fused_linear import fused_linear
+from torch_blockops.models import fusions
 from torch_blockops.models.recognition.norms import Norm
 from torch_blockops.models.recognition.rotations import Rotation
-from torch_blockops.nn import NVFP4Linear
+from torch_blockops.nn import FP8Linear, MXFP4Linear, NVFP4Linear
+from torch_blockops.nn.channel_fp8_linear import ChannelFP8Linear
 from torch_blockops.reference.attention import visible
+from torch_blockops.reference.fp8 import BLOCK
 
 WIDEST_FUSED_HEAD = 256
 
@@ -44,19 +47,22 @@ def chunk_starts(state: State, size: int) -> Tensor:
     return state.lengths - (state.lengths if state.starts is None else state.lengths - state.starts) % size
 
 
-def fusable_weights(linears: Sequence[Any], dtype: torch.dtype) -> dict[str, Any] | None:
+def _buffers(linears: Sequence[Any]) -> dict[str, Any]:
+    """A quantized layer names its buffers in the order of `fused_linear`'s lists."""
+    names = zip(("weights", "scales", "global_scales"), linears[0]._weight_buffers, strict=False)
+    return {argument: [getattr(each, name) for each in linears] for argument, name in names}
+
+
+def fusable_weights(linears: Sequence[Any], x: Tensor) -> dict[str, Any] | None:
     """`fused_linear`'s arguments for these layers, if they have one format, and all or none of them a bias."""
     kinds = {type(each) for each in linears}
     arguments: dict[str, Any]
-    if kinds == {torch.nn.Linear} and all(each.weight.dtype is dtype for each in linears):
+    if kinds == {torch.nn.Linear} and all(each.weight.dtype is x.dtype for each in linears):
         arguments = {"weights": [each.weight for each in linears]}
-    elif kinds == {NVFP4Linear}:
-        arguments = {
-            "weights": [each.weight_packed for each in linears],
-            "scales": [each.weight_scale for each in linears],
-            "global_scales": [each.weight_global_scale for each in linears],
-            "inverse_global_scale": True,
-        }
+    elif kinds in ({NVFP4Linear}, {MXFP4Linear}):
+        arguments = _buffers(linears) | {"inverse_global_scale": NVFP4Linear in kinds}
+    elif kinds in ({FP8Linear}, {ChannelFP8Linear}) and not any(each._rounds_input(x, x.dtype) for each in linears):
+        arguments = _buffers(linears)
     else:
         return None
     biases = [each.bias for each in linears if each.bias is not None]
@@ -71,9 +77,12 @@ def project(
     residual: Tensor | None = None,
 ) -> Any:
     """One result for one layer or an activation, and else one for each layer."""
-    options: Any = fusable_weights(linears, x.dtype)
+    options: Any = fusable_weights(linears, x)
     if activation and len(linears) == 1:
         # Gate and up are the halves of one layer.
+        if type(linears[0]) is FP8Linear and linears[0].out_features % (2 * BLOCK):
+            # They share a block's scale.
+            return fusions.gated(activation, *project(x, linears, norm).chunk(2, -1))
         options |= {name: options[name][0].chunk(2) for name in ("weights", "scales", "biases") if options.get(name)}
         options |= {"global_scales": options.get("global_scales", []) * 2}
     if norm is not None:

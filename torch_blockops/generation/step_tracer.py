@@ -30,12 +30,13 @@ from torch_blockops.models.recognition.rewiring import REWIRINGS
 from torch_blockops.models.recognition.rotations import Call, call_of, rotation_of
 from torch_blockops.models.recognition.tables import TABLES, Tables
 from torch_blockops.nn import FP8Linear, MXFP4Linear, NVFP4Linear
+from torch_blockops.nn.channel_fp8_linear import ChannelFP8Linear
 from torch_blockops.tracing import code
 from torch_blockops.tracing.graph import Node, Untraceable, leaves, mapped
 from torch_blockops.tracing.symbols import Held, Outputs, Symbol
 from torch_blockops.tracing.tracer import Facts, Tracer, is_plain, stock_class, unheld
 
-_LINEARS = torch.nn.Linear, FP8Linear, MXFP4Linear, NVFP4Linear
+_LINEARS = torch.nn.Linear, ChannelFP8Linear, FP8Linear, MXFP4Linear, NVFP4Linear
 _MAY_CHANGE_NOTHING = "getitem", "view", "reshape"
 # Fusing changes the answers.
 _OF_LAYOUT = "stride", "is_contiguous", "storage_offset", "data_ptr", "as_strided"
