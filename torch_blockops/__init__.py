@@ -58,6 +58,7 @@ from torch_blockops.functional.rope import (
     qk_norm_rope,
 )
 from torch_blockops.functional.sampling import sample_tokens
+from torch_blockops.functional.sweep import sweep_fp4
 from torch_blockops.models.patch import patch
 from torch_blockops.quantization.quantize import quantize
 from torch_blockops.training.fp8 import fp8_training
@@ -114,6 +115,7 @@ __all__ = [
     "rms_norm_mxfp8",
     "rms_norm_nvfp4",
     "sample_tokens",
+    "sweep_fp4",
     "swiglu",
     "swiglu_fp8",
     "swiglu_mxfp4",

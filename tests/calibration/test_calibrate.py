@@ -8,6 +8,8 @@ from tiny_families import CAUSAL_FAMILIES, tiny_family
 from tiny_models import relative_error, tiny, token_ids
 
 import torch_blockops as ops
+from torch_blockops.calibration.batches import checked_batches, joined_batches
+from torch_blockops.calibration.fit import Fit
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 
 TEXT, OTHER_TEXT = token_ids("cpu", 40, 64).split(32)
@@ -62,6 +64,41 @@ def test_an_expert_that_no_token_reaches_is_rounded_plainly_and_named():
         model = calibrated(original)
     key = "model.layers.1.mlp.experts.down_proj"
     assert relative_error(decoded_parameters(model, original)[key][2], original.get_parameter(key)[2]) < 0.1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
+def test_a_model_on_the_cpu_goes_to_the_batches_gpu_a_block_at_a_time(family, monkeypatch):
+    original, batches = tiny_family(family), [each.cuda() for each in BATCHES]
+    expected, model = calibrated(copy.deepcopy(original).cuda(), batches=batches, head="nvfp4"), copy.deepcopy(original)
+    counts, add = set(), Fit.add
+
+    def counting(*args):
+        counts.add(sum(any(each.is_cuda for each in block.parameters()) for block in model.model.layers))
+        add(*args)
+
+    monkeypatch.setattr(Fit, "add", counting)
+    ops.quantize(model, "nvfp4", calibration=batches, head="nvfp4")
+    assert counts == {0, 1} and not any(each.is_cuda for each in (*model.parameters(), *model.buffers()))
+    assert same_state(model, expected.cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sums_on_the_tensor_cores_do_as_well_as_the_cpu(dtype):
+    original = tiny("qwen2").to(dtype).float()
+    model = calibrated(copy.deepcopy(original).to("cuda", dtype)).to("cpu", torch.float32)
+    assert error(model, original) < 1.1 * error(calibrated(original), original)
+
+
+def test_only_batches_of_one_form_are_joined():
+    masked = {"input_ids": TEXT[:2], "attention_mask": (TEXT[:2] > 9).long()}
+    placed = {"input_ids": TEXT[:1], "position_ids": torch.arange(64)}
+    batches = checked_batches(tiny("llama"), [*TEXT[:5], TEXT[5, :9], masked, masked, placed, placed])
+    joined = joined_batches(batches, 256)
+    assert [len(each.is_token) for each in joined] == [4, 1, 1, 4, 1, 1]
+    assert torch.equal(joined[0].args[0], TEXT[:4]) and joined[3].kwargs["use_cache"] is False
+    assert torch.equal(joined[3].is_token, joined[3].kwargs["input_ids"] > 9)
 
 
 def test_padding_does_not_count():

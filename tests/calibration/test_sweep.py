@@ -5,7 +5,7 @@ import torch
 from stored_models import E2M1, decoded_nvfp4
 
 import torch_blockops as ops
-from torch_blockops.reference.sweep import sweep_fp4, sweep_fp8
+from torch_blockops.reference.sweep import sweep_fp8
 
 ROWS = 24
 
@@ -36,7 +36,8 @@ def loss(decoded, weight, hessian):
 @pytest.mark.parametrize(("format", "block"), [("nvfp4", 16), ("mxfp4", 32)])
 def test_fp4_codes_are_gptqs_for_the_chosen_scales(format, block, device):
     weight, hessian, order, factor = problem(96, block)
-    data, scales = (each.cpu() for each in sweep_fp4(weight.to(device), factor.to(device), order.to(device), format))
+    weight, hessian, order = weight[:, order], hessian[order][:, order], torch.arange(96)
+    data, scales = (each.cpu() for each in ops.sweep_fp4(weight.to(device), factor.to(device), format=format))
     scales, one = scales.float().double(), torch.ones(())
     decoded = decoded_nvfp4(data, scales.repeat_interleave(block // 16, 1), one)
     expected = by_the_paper(weight, hessian, order, scales.repeat_interleave(block, 1), E2M1)
@@ -60,7 +61,29 @@ def test_fp8_codes_are_gptqs(device):
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
-def test_a_weight_of_zeros(format):
-    _, _, order, factor = problem(64, 32)
-    data, scales = sweep_fp4(torch.zeros(3, 64), factor, order, format)
-    assert not (data & 0x77).any() and scales.float().isfinite().all()
+def test_a_weight_of_zeros(format, device):
+    data, scales = ops.sweep_fp4(torch.zeros(3, 64, device=device), problem(64, 32)[3].to(device), format=format)
+    assert not (data & 0x77).any() and scales.cpu().float().isfinite().all()
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_value_that_is_not_finite_spoils_the_rest_of_its_row_and_no_more(format, value, device):
+    weight, _, _, factor = problem(96, 32)
+    whole = [each.cpu() for each in ops.sweep_fp4(weight.to(device), factor.to(device), format=format)]
+    weight[1, 35] = value
+    data, scales = (each.cpu() for each in ops.sweep_fp4(weight.to(device), factor.to(device), format=format))
+    expected = whole[1].float()
+    whole[0][1, 16:], expected[1, expected.shape[1] // 3 :] = 0, torch.nan
+    assert torch.equal(data, whole[0])
+    torch.testing.assert_close(scales.float(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "block"), [("nvfp4", 16), ("mxfp4", 32)])
+def test_the_kernel_has_the_references_bytes_but_for_ties(format, block):
+    factor = problem(640, block)[3]
+    weight = torch.randn(200, 640) * torch.logspace(-1.5, 3.5, 200)[:, None]
+    ours, theirs = (ops.sweep_fp4(weight.to(each), factor.to(each), format=format) for each in ("cuda", "cpu"))
+    alike = [(a.cpu().view(torch.uint8) == b.view(torch.uint8)).all(1) for a, b in zip(ours, theirs, strict=True)]
+    assert (alike[0] & alike[1]).sum() >= 190

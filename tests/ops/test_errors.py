@@ -264,6 +264,11 @@ CASES = [
     *case(SAMPLER, "top-k-negative", ValueError, {"top_k": -1}),
     *case(SAMPLER, "top-p-above-one", ValueError, {"top_p": 1.5}),
     *case(SAMPLER, "min-p-nan", ValueError, {"min_p": math.nan}),
+    *case(["sweep_fp4"], "int", TypeError, {"weight": cast(int)}),
+    *case(["sweep_fp4"], "ragged", ValueError, {"weight": zeros(3, 24)}),
+    *case(["sweep_fp4"], "factor-dtype", TypeError, {"factor": cast(FP16)}),
+    *case(["sweep_fp4"], "factor-shape", ValueError, {"factor": zeros(WIDTH, 16)}),
+    *case(["sweep_fp4"], "format", ValueError, {"format": "fp8"}),
 ]
 
 

@@ -83,6 +83,8 @@ CASES = [
     ("decode_attention", (1, 7, 1, 256), FP16, dict(k_heads=1, slots=1031, window=1001, layout=misaligned)),
     ("sample_tokens", (3, 20001), FP16, dict(top_k=37, top_p=0.8, layout=misaligned)),
     ("sample_tokens", (301, 127), FP32, dict(greedy=True, layout=odd_stride)),
+    ("sweep_fp4", (67, 1040), BF16, dict(layout=misaligned)),
+    ("sweep_fp4", (37, 608), FP32, dict(format="mxfp4", layout=odd_stride)),
     ("_swiglu_backward", (301, 127), FP16, dict(layout=misaligned)),
     ("_swiglu_backward", (617, 3420), BF16, dict(layout=sliced)),
     ("_geglu_backward", (301, 127), FP16, dict(layout=sliced)),

@@ -97,6 +97,8 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
         args, kwargs = _attention(device, shape or (2, 4, 3, WIDTH), dtype, **options)
     elif name == "sample_tokens":
         args, kwargs = _sampling(device, shape or (2, 3, WIDTH), dtype, **options)
+    elif name == "sweep_fp4":
+        args, kwargs = _sweep(device, shape or (2, 3, WIDTH), dtype, **options)
     else:
         build = _decoder if name.startswith("dequantize") else _linear if name == "fp8_linear" else _row_op
         args, kwargs = build(name, device, (2, 3, WIDTH) if shape is None else shape, dtype, **options)
@@ -226,6 +228,13 @@ def _attention(
 def _sampling(device, shape, dtype, greedy=False, **kwargs):
     noise = [] if greedy else [torch.empty(shape).exponential_().to(device)]
     return (2 * randn(shape, dtype, device), *noise), kwargs
+
+
+def _sweep(device, shape, dtype, **kwargs):
+    width = shape[-1]
+    # What lies below the diagonal must be ignored.
+    factor = torch.randn(width, width) / (4 * width**0.5) + torch.diag(torch.rand(width) + 0.5)
+    return (20 * randn(shape, dtype, device), factor.to(device)), kwargs
 
 
 def _rope(name, device, shape, dtype, k_heads=2, positions=torch.int64, table=FP32, inv_freq=None, pairs=0, **kwargs):
@@ -420,6 +429,13 @@ _OPTIONS = {
         "many-rows": dict(shape=(1001, WIDTH)),
         "empty": _ROWS["empty"],
     },
+    "sweep_fp4": {
+        **_FEWEST,
+        "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], format="mxfp4"),
+        "fp32-wide": dict(shape=(33, 560), dtype=FP32),
+        "many-rows": dict(shape=(1001, WIDTH)),
+        "empty": _ROWS["empty"],
+    },
     "_rms_norm_backward": _FEWEST
     | {
         "many-rows": dict(shape=(2503, 1024), residual=FP32, **_NORM["gemma"]),
@@ -444,8 +460,8 @@ OPS = [op for op in SAMPLES if op not in BACKWARD_OPS]
 CORE_OPS = [op for op in OPS if op not in _SPARED]
 # The products may call cuBLAS, and copy the operands that do not suit it or their kernel.
 PRODUCTS = ["fp8_linear", *PACKED_PRODUCTS, "fused_linear"]
-# These share a row's work among blocks, for which they may take scratch memory and further launches.
-SPLITTING_OPS = ["decode_attention", "sample_tokens"]
+# These share a row's work among blocks or warps, for which they may take scratch memory and further launches.
+SPLITTING_OPS = ["decode_attention", "sample_tokens", "sweep_fp4"]
 # One launch, which allocates nothing but the outputs.
 KERNEL_OPS = [op for op in OPS if op not in PRODUCTS + SPLITTING_OPS]
 # Their usual calls run kernels of ours alone.

@@ -54,6 +54,7 @@ CASES = [
     ("qk_norm_rope", (5, 4, 128), (0, 1), dict(k_heads=1, positions=None)),
     ("nvfp4_global_scale", (4, 128), (), {}),
     ("sample_tokens", (3, 5, 128), (0, 1), dict(top_k=5)),
+    ("sweep_fp4", (3, 5, 128), (0, 1), {}),
     ("quantize_block_scaled", (4, 128), (), {}),
     ("quantize_mxfp8", (3, 96), (0,), {}),
     ("rms_norm_mxfp4", (3, 5, 128), (0, 1), {}),

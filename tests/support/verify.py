@@ -6,6 +6,7 @@ import decoding_oracles
 import faithful_oracle
 import format_oracles
 import oracles
+import sweep_oracle
 import torch
 from samples import FUSED, HEAD_OPS, MUTATED, NORMALIZERS, NORMS, PACKED_PRODUCTS, POOLS
 from tensors import FP32, FP64, map_tensors, tensors_in
@@ -130,6 +131,8 @@ def check(name, results, args, kwargs):
         assert_accurate(*results, exact, slack=error)
     elif name == "decode_attention":
         _check_attention(*results, args, kwargs)
+    elif name == "sweep_fp4":
+        sweep_oracle.check(results, *args, **kwargs)
     elif name == "sample_tokens":
         assert_same_bits(results, decoding_oracles.sample_tokens(*args, **kwargs))
     else:

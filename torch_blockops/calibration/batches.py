@@ -25,6 +25,9 @@ class Batch:
         kwargs = {name: each.to(device) if isinstance(each, Tensor) else each for name, each in self.kwargs.items()}
         model(*(each.to(device) for each in self.args), **kwargs)
 
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, Tensor)]
+
     def tokens_of(self, values: Tensor) -> Tensor:
         """`values` has a row for each position. Return those that are not padding, as a matrix."""
         rows = values.reshape(self.is_token.numel(), -1)
@@ -32,13 +35,42 @@ class Batch:
 
     def shortened(self) -> "Batch":
         """A few tokens, unless the batch holds something that cannot be cut with them, such as an image."""
-        tensors = {name: each for name, each in self.kwargs.items() if isinstance(each, Tensor)}
-        if any(name not in _PER_TOKEN or each.shape[:2] != self.is_token.shape for name, each in tensors.items()):
+        if (tensors := self._per_token()) is None:
             return self
         row, first = self.is_token.nonzero()[0].tolist()
         part = slice(row, row + 1), slice(first, first + _TRIAL_TOKENS)
         kwargs = self.kwargs | {name: each[part] for name, each in tensors.items()}
         return Batch(tuple(each[part] for each in self.args), kwargs, self.is_token[part])
+
+    def _per_token(self) -> dict[str, Tensor] | None:
+        """The keywords that are tensors, if each of them has a value for each position."""
+        tensors = {name: each for name, each in self.kwargs.items() if isinstance(each, Tensor)}
+        if any(name not in _PER_TOKEN or each.shape[:2] != self.is_token.shape for name, each in tensors.items()):
+            return None
+        return tensors
+
+    def _form(self) -> Any:
+        """Batches of equal form can be joined. None if this one cannot be."""
+        tensors = self._per_token()
+        options = {name: each for name, each in self.kwargs.items() if not isinstance(each, Tensor)}
+        # Positions may mark packed texts, which some models allow only in a single row.
+        if tensors is None or "position_ids" in tensors or any(type(each) is not bool for each in options.values()):
+            return None
+        return options, list(tensors), [(each.shape[1:], each.dtype, each.device) for each in self.tensors()]
+
+
+def joined_batches(batches: list[Batch], positions: int) -> list[Batch]:
+    """Join neighbours of one length, up to so many positions."""
+    result = batches[:1]
+    for batch in batches[1:]:
+        last, form = result[-1], batch._form()
+        if form is None or form != last._form() or last.is_token.numel() + batch.is_token.numel() > positions:
+            result.append(batch)
+            continue
+        args = tuple(map(torch.cat, zip(last.args, batch.args, strict=True)))
+        tensors = {name: torch.cat([last.kwargs[name], each]) for name, each in (batch._per_token() or {}).items()}
+        result[-1] = Batch(args, batch.kwargs | tensors, torch.cat([last.is_token, batch.is_token]))
+    return result
 
 
 def checked_batches(model: torch.nn.Module, calibration: Any) -> list[Batch]:

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module
 
-from torch_blockops.calibration.batches import Batch
+from torch_blockops.calibration.batches import Batch, joined_batches
 from torch_blockops.calibration.experts import Routed, fit_experts
 from torch_blockops.calibration.fit import Fit
+from torch_blockops.calibration.placement import blocks_on_demand, working_device
 from torch_blockops.calibration.stages import Holding, Progress, Stage, parameters_replaced
 from torch_blockops.calibration.survey import NOT_EVERY_TOKEN, Step, survey, takes_every_token
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization.layer_quantizer import LayerQuantizer
+
+# A run costs the host a fixed time, which a GPU hides only behind this many tokens.
+_GPU_POSITIONS = 8192
 
 
 def calibrate(
@@ -24,13 +28,32 @@ def calibrate(
     quantizer: LayerQuantizer,
     keep: Callable[[str, QuantizedLinear], None],
     device: torch.device,
-    holding: Holding = nullcontext,
+    holding: Holding | None = None,
 ) -> dict[str, str]:
     """Give `keep` the quantized form of each layer, and of each matrix of experts. The model is left as it was.
 
     Return those that had to be rounded plainly, each with the reason.
     """
     names = {module: name for name, module in reversed(list(modules.items()))}
+    if holding is not None or (working := working_device(model, batches)) is None:
+        return _calibrate(model, names, batches, quantizer, keep, device, holding or nullcontext)
+    with blocks_on_demand(model, names, working) as holding:
+        return _calibrate(
+            model, names, batches, quantizer, lambda name, layer: keep(name, layer.to(device)), working, holding
+        )
+
+
+def _calibrate(
+    model: Module,
+    names: dict[Module, str],
+    batches: list[Batch],
+    quantizer: LayerQuantizer,
+    keep: Callable[[str, QuantizedLinear], None],
+    device: torch.device,
+    holding: Holding,
+) -> dict[str, str]:
+    if device.type != "cpu":
+        batches = joined_batches(batches, _GPU_POSITIONS)
     with _evaluating(model, device):
         found = survey(model, names, batches[0], device, holding)
         run = _Run(names, batches, quantizer, keep)

@@ -7,15 +7,17 @@ from torch import Tensor
 from torch.nn import Linear
 
 from torch_blockops.functional.fp8 import quantize_fp8
+from torch_blockops.functional.sweep import sweep_fp4
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization.formats import FP8, NVFP4, Format
 from torch_blockops.quantization.layer_quantizer import LayerQuantizer
-from torch_blockops.reference.sweep import sweep_fp4, sweep_fp8
+from torch_blockops.reference import e2m1
+from torch_blockops.reference.sweep import sweep_fp8
 
 FEWEST_TOKENS = 64
 # The sweep tries scales up to 1.75 times a block's own, and its corrections can raise the largest weight.
 HEADROOM = 2
-# Tokens are widened to fp32, and a weight's rows are swept, this many at a time.
+# Tokens are summed, and a weight's rows are swept, this many at a time.
 _TOKENS, _ROWS = 4096, 32768
 
 
@@ -39,16 +41,18 @@ class Fit:
         layer then makes up for that too.
         """
         self._tokens, self._drift_is_of_outputs = self._tokens + len(quantized), residual_drift is not None
+        # Products of 16-bit floats are exact in fp32, and the tensor cores sum them in that.
+        is_narrow = self._weight.is_cuda and quantized.dtype == original.dtype and quantized.itemsize == 2
         for first in range(0, len(quantized), _TOKENS):
             rows = slice(first, first + _TOKENS)
-            x = quantized[rows].to(self._weight.device).float()
+            x = quantized[rows].to(self._weight.device, quantized.dtype if is_narrow else torch.float32)
             drift = original[rows].to(x.device) - x
             if residual_drift is not None:
                 drift = (drift.to(self._weight.dtype) @ self._weight.t()).float() + residual_drift[rows].to(x.device)
             if self._drift is None:
-                self._drift = x.new_zeros(drift.shape[1], x.shape[1])
-            self._hessian.addmm_(x.t(), x)
-            self._drift.addmm_(drift.t(), x)
+                self._drift = self._hessian.new_zeros(drift.shape[1], x.shape[1])
+            _add_product(self._hessian, x.t(), x)
+            _add_product(self._drift, drift.to(x.dtype).t(), x)
 
     def obstacle(self) -> str | None:
         """Why plain rounding is the better choice, if it is."""
@@ -65,7 +69,8 @@ class Fit:
         assert self._drift is not None
         format, unit = self._format, self._hessian.diagonal().max()
         order = _order(self._hessian.diagonal() / unit, format.width_multiple)
-        factor = _factor(self._hessian[order[:, None], order].div_(unit), self._tokens)
+        # One index for both dimensions would be expanded on a GPU, to four times the Hessian's bytes.
+        factor = _factor(self._hessian[order][:, order].div_(unit), self._tokens)
         # The change of the weight, or the map of it, that best undoes the drift before any rounding.
         correction = (self._drift[:, order].div_(unit) @ factor.t() @ factor)[:, order.argsort()]
         targets = []
@@ -87,6 +92,13 @@ class Fit:
         for key, buffer in zip(layer._weight_buffers, buffers, strict=True):
             setattr(layer, key, buffer.view(layer.get_buffer(key).dtype).clone())
         return layer
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    else:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
 
 
 def _order(importance: Tensor, block: int) -> Tensor:
@@ -112,7 +124,14 @@ def _swept(targets: list[Tensor], factor: Tensor, order: Tensor, format: Format)
         return [(sweep_fp8(target, factor, order, own), own) for target, own in zip(targets, scales, strict=True)]
     # The sweep's time follows its steps more than its rows, so the layers go together.
     joined = torch.cat(targets) if len(targets) > 1 else targets[0]
-    slabs = [sweep_fp4(slab, factor, order, format.name) for slab in joined.split(_ROWS)]
+    slabs = [_swept_in_order(slab, factor, order, format) for slab in joined.split(_ROWS)]
     sizes = [len(target) for target in targets]
-    data, scale_bytes = (torch.cat([slab[at].view(torch.uint8) for slab in slabs]).split(sizes) for at in (0, 1))
+    data, scale_bytes = (torch.cat([slab[at] for slab in slabs]).split(sizes) for at in (0, 1))
     return list(zip(data, scale_bytes, strict=True))
+
+
+def _swept_in_order(weight: Tensor, factor: Tensor, order: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """The data and the scales' bytes, with the columns back in their places."""
+    data, scales = sweep_fp4(weight[:, order], factor, format=format.name)
+    blocks = order[:: format.width_multiple].argsort()
+    return e2m1.pack(e2m1.unpack(data)[:, order.argsort()]), scales.view(torch.uint8)[:, blocks]

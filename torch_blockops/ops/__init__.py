@@ -19,4 +19,5 @@ from torch_blockops.ops import (  # noqa: F401
     qk_norm_rope,
     rope,
     sampling,
+    sweep,
 )

@@ -1,11 +1,12 @@
 """GPTQ's column sweep: round the columns in turn, and let those still to come make up for each one's error.
 
-Rows are independent. A row's loss is `e @ H @ e`, where `e` is its error and `H` is the Hessian. Both functions take:
-
-    weight: fp32 `[N, K]`, finite.
-    factor: fp32 `[K, K]`, upper triangular, with `factor.T @ factor` a multiple of the inverse of `H[order][:, order]`.
-    order: int64 `[K]`, the columns in the order of the sweep. Those of one block must come together.
+Rows are independent. A row's loss is `e @ H @ e`, where `e` is its error and `H` is the Hessian. `weight` is `[N, K]`.
+`factor` is fp32 `[K, K]` and upper triangular, and `factor.T @ factor` is a multiple of the inverse of `H`, whose rows
+and columns are in the order of the sweep.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,38 +18,40 @@ _NVFP4_STEPS = (0, -1, -2, 1, 2, 3, 4, 5, 6)
 _MXFP4_STEPS = (0, -1, 1)
 
 
-def sweep_fp4(weight: Tensor, factor: Tensor, order: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    """Return data and scales as `quantize_nvfp4` does for a global scale of 1, or as `quantize_mxfp4` does.
+class _Format(NamedTuple):
+    block: int
+    scales_to_try: Callable[[Tensor], Tensor]
+    scale_dtype: torch.dtype
+    nan_byte: int
 
-    Each block is swept once for every scale that is tried, and keeps the first with the least loss.
-    """
-    block, scales_to_try, dtype = {
-        "nvfp4": (nvfp4.BLOCK, _nvfp4_scales, torch.float8_e4m3fn),
-        "mxfp4": (mx.BLOCK, _mxfp4_scales, torch.float8_e8m0fnu),
-    }[format]
+
+def sweep_fp4(weight: Tensor, factor: Tensor, format: str) -> tuple[Tensor, Tensor]:
+    """Return the data and the scales' bytes. A block keeps the first of the scales that give the least loss."""
+    block, scales_to_try, dtype, nan_byte = FORMATS[format]
+    # The products' order of summing follows their operands' layout.
+    factor = factor.t().contiguous().t()
     # Once a column is rounded, its place holds its error over the factor's diagonal.
-    columns = weight.t()[order].contiguous()
+    columns = weight.t().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     codes = torch.empty_like(columns, dtype=torch.uint8)
     scale_bytes = codes.new_empty(len(columns) // block, len(weight))
     for first in range(0, len(columns), block):
         here = slice(first, first + block)
         values = columns[here].addmm(factor[:first, here].t(), columns[:first], alpha=-1)
-        tried = scales_to_try(values.abs().amax(0))
+        tried = scales_to_try(largest := values.abs().amax(0))
         scales, pivots = tried.view(dtype).float(), factor[here, here].diagonal()[:, None]
         rounded, errors = _sweep_block(values[:, None] / scales, factor[here, here] / pivots)
         # Relative pivots and scales keep the squares in range.
         losses = torch.tensordot((pivots[0] / pivots[:, 0]).square(), errors.square(), 1) * (scales / scales[0]) ** 2
         best = losses.min(0, keepdim=True).indices
         in_block = best.expand(block, 1, -1)
-        codes[here] = e2m1.encode(rounded.gather(1, in_block)[:, 0])
+        codes[here] = e2m1.encode(rounded.gather(1, in_block)[:, 0]) * largest.isfinite()
         columns[here] = errors.gather(1, in_block)[:, 0] * scales.gather(0, best) / pivots
-        scale_bytes[first // block] = tried.gather(0, best)[0]
-    data = e2m1.pack(codes[order.argsort()].t()).contiguous()
-    return data, scale_bytes[order[::block].argsort()].t().contiguous().view(dtype)
+        scale_bytes[first // block] = tried.gather(0, best)[0].where(largest.isfinite(), nan_byte)
+    return e2m1.pack(codes.t()), scale_bytes.t()
 
 
 def sweep_fp8(weight: Tensor, factor: Tensor, order: Tensor, scales: Tensor) -> Tensor:
-    """Return the E4M3 data for `scales`, which are those of 128x128 blocks. Here `order` may be any."""
+    """Return the E4M3 data for `scales`, which are those of 128x128 blocks. The columns go in `order`."""
     columns = weight.t()[order].contiguous()
     by_row = scales.t().repeat_interleave(fp8.BLOCK, 1)[:, : len(weight)]
     data = torch.empty_like(columns, dtype=torch.uint8)
@@ -90,3 +93,9 @@ def _nvfp4_scales(largest: Tensor) -> Tensor:
 def _mxfp4_scales(largest: Tensor) -> Tensor:
     own = (largest.view(torch.int32) >> 23) - 2
     return torch.stack([own + step for step in _MXFP4_STEPS]).clamp(1, 252).to(torch.uint8)
+
+
+FORMATS = {
+    "nvfp4": _Format(nvfp4.BLOCK, _nvfp4_scales, torch.float8_e4m3fn, 0x7F),
+    "mxfp4": _Format(mx.BLOCK, _mxfp4_scales, torch.float8_e8m0fnu, 0xFF),
+}
