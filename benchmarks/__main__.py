@@ -20,7 +20,7 @@ def main() -> int:
         nargs="+",
         default=["*"],
         metavar="NAME",
-        help="groups (inference, embeddings, vision, training, products, decoding), ops, cases such as "
+        help="groups (inference, embeddings, vision, training, decoding), ops, cases such as "
         "quantize_nvfp4:swizzled, host, block, train_step, first_call, or model_ and one of prefill, decode, "
         "graphed_decode, training, compile and nvfp4_decode; wildcards work",
     )

@@ -13,8 +13,7 @@ _OURS_COLOUR, _PEER_COLOUR, _STRIPE_COLOUR = "#64a5ea", "#263238", "#f1f3f4"
 
 
 def draw(results: Results, path: Path) -> None:
-    # Most of the products are not bound by memory.
-    groups = by_group([timing for timing in results.ops if timing.copies and timing.group != "products"])
+    groups = by_group([timing for timing in results.ops if timing.copies])
     if not groups:
         return
     inches = [0.8 + 0.19 * len({timing.label for timing in timings}) for timings in groups.values()]

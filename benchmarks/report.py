@@ -30,10 +30,6 @@ _OTHER_CASES = """\
 The vision cases name their shape, and `lp_normalize` runs along their channels. p is 2 unless a case says otherwise.
 `l2_normalize_faithful` must have the right bits, and its peers need not. A peer's backward gets what its forward
 would have saved, such as a norm's scale or RoPE's tables, where ours computes it again."""
-_PRODUCT_CASES = """\
-The weights are a layer's four: qkv is 6144 x 4096, out 4096 x 4096, gate-up 28672 x 4096 and down 4096 x 14336. cuBLAS
-gets them in bf16 and quack in its own order, both prepared untimed. With many tokens a product is bound by arithmetic,
-so a copy is no yardstick there."""
 _DECODING_CASES = """\
 A `decode_attention` case is named for its batch and its keys. It has 32 query heads and 8 key heads of 128 unless it
 names another size, and 16 query heads of 256. Ours also applies RoPE and writes the cache, which SDPA's flash and cuDNN
@@ -56,7 +52,6 @@ within 1.5 times the stock model's distance from an fp32 run, and FP8's logits w
 one sample, and ours includes importing the CuTe DSL and compiling our kernels."""
 # By how the labels of a layer's four cases begin.
 _LAYERS = {
-    "nvfp4_linear:": "A layer's four products, summed",
     "fused_linear:nvfp4": "A layer's four launches with NVFP4 weights, summed",
     "fused_linear:bf16": "A layer's four launches with bf16 weights, summed",
 }
@@ -64,7 +59,7 @@ _LAYERS = {
 
 def markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    own_notes = {"inference": _INFERENCE_CASES, "products": _PRODUCT_CASES, "decoding": _DECODING_CASES}
+    own_notes = {"inference": _INFERENCE_CASES, "decoding": _DECODING_CASES}
     cases = dict.fromkeys(own_notes.get(timing.group, _OTHER_CASES) for timing in results.ops)
     notes = [_METHOD, *cases] if cases else []
     models = [name for name in results.wall if name.startswith("model_")]
@@ -73,7 +68,7 @@ def markdown(results: Results) -> str:
     for group, timings in by_group(results.ops).items():
         for setting in settings_of(timings):
             lines += ["", f"## {group.capitalize()}, {title(setting)}", ""]
-            lines += _table(
+            lines += table(
                 ["Op", "Ours", "Copy", "Of copy", "Speedup", "Peers, fastest first", "Scratch bytes"],
                 (_markdown_row(timing) for timing in timings if timing.setting == setting),
             )
@@ -90,7 +85,7 @@ def summary(results: Results) -> str:
     lines = _wall_lines(results) + [line[:_FAILURE_CHARACTERS] for line in failures[:_SUMMARY_FAILURES]]
     if len(failures) > _SUMMARY_FAILURES:
         lines.append(f"{len(failures) - _SUMMARY_FAILURES} more failures are in results.md")
-    groups = by_group([timing for timing in results.ops if timing.group != "products"])
+    groups = by_group(results.ops)
     tables, lines = (
         [line for group in groups.items() for line in _summary_table(*group)],
         _layer_tables(results) + lines,
@@ -118,7 +113,7 @@ def _layer_table(layers: dict[Setting, dict[str, float]]) -> list[str]:
         return [str(tokens), *cells, *(_number(each, ".2f", "x") for each in speedups)]
 
     header = ["Tokens", *everyone, *(f"Over {peer}" for peer in peers)]
-    return _table(header, (row(*each) for each in layers.items()))
+    return table(header, (row(*each) for each in layers.items()))
 
 
 def _summary_table(group: str, timings: list[OpTiming]) -> list[str]:
@@ -145,7 +140,7 @@ def _duration(microseconds: float) -> str:
     return f"{microseconds / 1e6:.1f} s" if microseconds >= 1e6 else f"{microseconds:.1f} us"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
     return [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
 
 

@@ -1,16 +1,32 @@
 """The contents of results.json. All times are in microseconds unless their name says otherwise."""
 
 import json
+import platform
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from importlib import metadata
 from pathlib import Path
 
 SMALL, MEDIUM, LARGE = 16, 2048, 16384
 CONTIGUOUS, CHANNELS_LAST = "contiguous", "channels-last"
-OURS, CUBLAS, QUACK = "ours", "cuBLAS bf16", "quack"
+OURS, CUBLAS = "ours", "cuBLAS bf16"
 LAYER_WEIGHTS = "qkv", "out", "gate-up", "down"
 
 Setting = int | str
 """What varies within a case: the number of tokens, or the memory format of a fixed shape."""
+
+
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    """Those of Python and CUDA, and of the packages that are installed."""
+    import torch
+
+    found = {"Python": platform.python_version(), "CUDA": str(torch.version.cuda)}
+    for package in packages:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return found
 
 
 def label(op: str, variant: str) -> str:

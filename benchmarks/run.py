@@ -1,12 +1,10 @@
 """Turns a selection into jobs, runs them, and saves each result as it comes."""
 
 import os
-import platform
 import tempfile
 import time
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from importlib import metadata
 from itertools import product
 from pathlib import Path
 
@@ -24,7 +22,7 @@ from benchmarks.models.steps import DecodeJob, GraphedDecodeJob, PrefillJob, Tra
 from benchmarks.models.whole_decode import WholeDecodeJob
 from benchmarks.ops import BuildJob, OpsJob
 from benchmarks.peers import SLOW_BUILDS
-from benchmarks.results import OURS, OpTiming, Record, Results, Setting, label
+from benchmarks.results import OURS, OpTiming, Record, Results, Setting, label, versions
 from benchmarks.train_step import TrainStepJob
 from benchmarks.workers import Crash, Job
 
@@ -47,7 +45,7 @@ def run(path: Path, only: Sequence[str], skip: Sequence[str], tokens: Sequence[i
     settings = _select(only, skip, tokens)
     if not torch.cuda.is_available():
         raise SystemExit("The benchmark needs a CUDA GPU. Without one, --report redraws saved results.")
-    results = Results(torch.cuda.get_device_name(), _versions())
+    results = Results(torch.cuda.get_device_name(), versions(_PACKAGES))
     labels = [label(form.name, case.variant) for case in CASES.values() for form in case.ours]
 
     def keep(record: Record) -> None:
@@ -143,13 +141,3 @@ def _without_culprit(crash: Crash, results: Results) -> OpsJob | None:
     if not isinstance(crash.job, OpsJob) or not crash.culprit.contender:
         return None
     return OpsJob(_unmeasured(crash.job, results), crash.job.peers, {crash.culprit: f"crashed: {crash.reason}"})
-
-
-def _versions() -> dict[str, str]:
-    versions = {"Python": platform.python_version(), "CUDA": str(torch.version.cuda)}
-    for package in _PACKAGES:
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions

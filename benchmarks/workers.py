@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
+from typing import Any
 
 from benchmarks.contender import describe
-from benchmarks.results import Record
 
 _PREPARE_LIMIT_SECONDS = 600
 _MEASURE_LIMIT_SECONDS = 120
@@ -26,6 +26,8 @@ class Trying:
     contender: str = ""
 
 
+# What a job has found, for `keep`. It is neither None nor a string.
+Record = Any
 Steps = Iterator[Record | Trying]
 
 

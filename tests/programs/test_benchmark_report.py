@@ -57,7 +57,7 @@ def results_of(*records):
     return results
 
 
-@pytest.mark.parametrize("prefix", ["nvfp4_linear:", "fused_linear:nvfp4-", "fused_linear:bf16-"])
+@pytest.mark.parametrize("prefix", ["fused_linear:nvfp4-", "fused_linear:bf16-"])
 def test_a_layer_sums_those_who_have_all_four_times(prefix):
     layer = [timing_of(prefix + name, 16, ours=25.0, copy=20.0) for name in LAYER_WEIGHTS]
     layer = [replace(each, peers={CUBLAS: 10.0 * at + 35}) for at, each in enumerate(layer)]
@@ -145,7 +145,7 @@ def test_report_redraws_saved_results(tmp_path):
 
 @pytest.mark.parametrize("case", cases.CASES.values(), ids=cases.CASES)
 def test_check_accepts_our_op_and_refuses_a_lost_row(case, small_cpu_inputs, request):
-    if case.group in ("products", "decoding"):
+    if case.group == "decoding":
         request.getfixturevalue("small_weights")
     inputs = case.inputs(case.only_at[-1] if case.group == "vision" else 5)
     for form in case.ours:
