@@ -90,6 +90,7 @@ class FP8(Format):
     block_rows: int = 1
     column: bool = False
     ue8m0: bool = False
+    whole_rows: bool = False
 
     @property
     def name(self) -> str:
@@ -101,6 +102,8 @@ class FP8(Format):
             "scale_layout": "column" if self.column else "row",
             "scale_format": "ue8m0" if self.ue8m0 else "fp32",
         }
+        if self.whole_rows:
+            return options | {"block": "row"}
         return options if self.block_rows == 1 else options | {"block": "128x128"}
 
     def encode(self, x: Tensor, *global_scale: Tensor) -> Quantized:
@@ -122,7 +125,7 @@ class FP8(Format):
         return (self._blocks(data) * scales[:, None, :, None]).reshape(data.shape).bfloat16()
 
     def _blocks(self, x: Tensor) -> Tensor:
-        return x.float().unflatten(1, (-1, 128)).unflatten(0, (-1, self.block_rows))
+        return x.float().unflatten(1, (1, -1) if self.whole_rows else (-1, 128)).unflatten(0, (-1, self.block_rows))
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ from torch_blockops.functional.rope import (
 )
 from torch_blockops.functional.sampling import sample_tokens
 from torch_blockops.functional.sweep import sweep_fp4
+from torch_blockops.functional.w4a8 import w4a8_linear
 from torch_blockops.models.patch import patch
 from torch_blockops.quantization.quantize import quantize
 from torch_blockops.training.fp8 import fp8_training
@@ -121,4 +122,5 @@ __all__ = [
     "swiglu_mxfp4",
     "swiglu_mxfp8",
     "swiglu_nvfp4",
+    "w4a8_linear",
 ]

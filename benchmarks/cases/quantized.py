@@ -144,6 +144,26 @@ def _fp8_linear() -> Case:
     return Case(make_inputs, formula, [op], peers.fp8_linear(_FP8_COLUMN, _FP8_TILES), memory_bound=False)
 
 
+def _w4a8_linear() -> Case:
+    """Attention's output projection, in NVFP4."""
+    of_x, of_weight = FP8(whole_rows=True), NVFP4()
+
+    def make_inputs(tokens: int) -> Tensors:
+        (weight,) = make.plain(make.HIDDEN)
+        global_scale = formulas.nvfp4_global_scale(weight)
+        return *of_x.encode(*make.plain(tokens)), *of_weight.encode(weight, global_scale), global_scale
+
+    def decoded(x: Tensor, x_scales: Tensor, *weight: Tensor) -> Tensors:
+        return of_x.decode(x, x_scales), of_weight.decode(*weight)
+
+    def formula(x: Tensor, x_scales: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor) -> Tensor:
+        weight = of_weight.decode(data, scales, torch.full_like(global_scale, 1 / 8)).to(torch.float8_e4m3fn)
+        return (F.linear(x.float(), weight.float()) * (8 * global_scale * x_scales)).bfloat16()
+
+    op = ours("w4a8_linear", lambda op, *inputs: op(*inputs))
+    return Case(make_inputs, formula, [op], [Contender("bf16 F.linear", F.linear, arrange=decoded)], memory_bound=False)
+
+
 def _variant(name: str, case: Case, only_at: Sequence[int] = (LARGE,)) -> Case:
     return replace(case, variant=name, only_at=only_at)
 
@@ -193,9 +213,14 @@ CASES = [
     _quantize(_FP8_COLUMN, _NORM),
     _quantize(_FP8_COLUMN, _ADD_NORM, peers.add_rms_norm_fp8()),
     _quantize(_FP8_COLUMN, _SWIGLU),
+    *(
+        _variant("by-row", _quantize(FP8(whole_rows=True), producer), only_at=())
+        for producer in (_PLAIN, _NORM, _ADD_NORM, _SWIGLU)
+    ),
     _quantize(BlockScaled()),
     *(_variant(str(size), _quantize(BlockScaled(size))) for size in (16, 256)),
     _variant("int", _quantize(BlockScaled(integer=True))),
     _dequantize(BlockScaled()),
     _fp8_linear(),
+    _w4a8_linear(),
 ]

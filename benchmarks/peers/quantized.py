@@ -47,7 +47,7 @@ def quantizers(form: Format) -> list[Contender]:
             )
             quack = Contender("quack compiled", lambda f, x: f(x), f"{_QUACK}:to_mx_compiled")
             return [flashinfer] if swizzled else [flashinfer, quack]
-        case FP8(block_rows=1, column=False, ue8m0=False):
+        case FP8(block_rows=1, column=False, ue8m0=False, whole_rows=False):
             return [
                 Contender(
                     "FlashInfer",

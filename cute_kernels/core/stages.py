@@ -11,6 +11,8 @@ from cute_kernels.runtime.device import Architecture
 
 # Takes a lane and its fragments, one a step, already rounded to the dtype that an unfused op would store.
 Emit = Callable[[Lane, Sequence[cute.Tensor]], None]
+# Makes all of a block's values, and hands them to an `Emit` span by span.
+Produce = Callable[[Emit], None]
 
 
 class Reduction(NamedTuple):
@@ -55,6 +57,8 @@ class Producer(Stage):
 class Encoder(Stage):
     # How many neighbouring values one thread must hold, or None for any number.
     chunk: ClassVar[int | None] = None
+    # Whether it must see a whole row before it stores any of it. One block then takes that row.
+    reduces: ClassVar[bool] = False
 
     def row_multiple(self) -> int:
         """Rows are padded to a multiple of this, and `pad` is called for the extra ones too."""
@@ -73,3 +77,6 @@ class Encoder(Stage):
 
     def emitter(self, architecture: Architecture, *arguments: Any) -> Emit:
         raise NotImplementedError
+
+    def consume(self, lane: Lane, produce: Produce, architecture: Architecture, *arguments: Any) -> None:
+        produce(self.emitter(architecture, *arguments))

@@ -1,4 +1,4 @@
-"""Blockwise FP8: a scale for each 128 values of a row, or for each 128 such rows."""
+"""FP8 with a scale for each 128 values of a row, for each 128 such rows, or for each whole row."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,11 @@ import torch
 from cutlass import Float32, Int64, Uint8, Uint32, Uint64, cute
 
 from cute_kernels.core import ptx
-from cute_kernels.core.control import select
-from cute_kernels.core.numbers import widen
+from cute_kernels.core.control import select, when
+from cute_kernels.core.numbers import bytes_of, fragment_of, largest_magnitude, pairwise, widen
 from cute_kernels.core.operands import Role, Rows, global_pointer
+from cute_kernels.core.reduce import across_threads
+from cute_kernels.core.stages import Produce
 from cute_kernels.core.tile import Lane, ceil_div
 from cute_kernels.formats import float8
 from cute_kernels.formats.blocks import BlockDecoder, BlockEncoder, Encoded, larger_or_nan, zero_unless
@@ -58,6 +60,37 @@ class Encode(BlockEncoder):
 
 
 @dataclass(frozen=True)
+class EncodeRows(Encode):
+    """One scale for a whole row. A row that is too wide for registers is produced twice."""
+
+    reduces = True
+
+    def scale_array(self, scales: Rows, row_count: Any, width: Any) -> ScaleArray:
+        return replace(super().scale_array(scales, row_count, width), columns=1)
+
+    def consume(
+        self, lane: Lane, produce: Produce, architecture: Architecture, data: Rows, scales: Rows, eps: Float32
+    ) -> None:
+        tile, own, held = lane.tile, fragment_of([Float32(0.0)], Float32), list[cute.Tensor]()
+
+        def measure(part: Lane, chunks: Sequence[cute.Tensor]) -> None:
+            own[0] = pairwise(larger_or_nan, [own[0], *(largest_magnitude(chunk, architecture) for chunk in chunks)])
+            held.extend(chunks)
+
+        def store(part: Lane, chunks: Sequence[cute.Tensor]) -> None:
+            part.store(data, [bytes_of(self.apply(chunk, scaling, architecture)[0]) for chunk in chunks])
+
+        produce(measure)
+        scaling = self.scaling(across_threads(larger_or_nan, own[0], tile.threads, tile.rows), eps)
+        if tile.spans == 1:
+            store(lane, held)
+        else:
+            produce(store)
+        array = self.scale_array(scales, lane.row_count, tile.width)
+        when(lane.has_row & (lane.thread == 0), lambda: array.write(lane.row, 0, scaling[1]))
+
+
+@dataclass(frozen=True)
 class Decode(BlockDecoder):
     """Scales that lie as the data's rows do come as `rows`. Others are `[matrices, rows, columns]` with any strides,
     and have a row for each row of data (`column`) or for each 128 (`square`).
@@ -66,6 +99,7 @@ class Decode(BlockDecoder):
     dtype: torch.dtype
     packed: bool
     arrangement: str
+    whole_rows: bool
     block = BLOCK
     # The rows of data in a matrix, and the three strides.
     scalar_types = (Int64,) * 4
@@ -86,7 +120,8 @@ class Decode(BlockDecoder):
             offset = matrix * by_matrix + (row - matrix * height >> 7) * by_row
         dtype, group = (Uint8, 4) if self.packed else (Float32, 1)
         pointer = global_pointer(dtype, scales.address + 4 * offset, 4)
-        return cute.make_tensor(pointer, cute.make_layout((group, columns + 1), stride=(1, group * by_column)))
+        strides = (0, 0) if self.whole_rows else (1, group * by_column)
+        return cute.make_tensor(pointer, cute.make_layout((group, columns + 1), stride=strides))
 
     def factor(self, scale: Any, *strides: Int64) -> Float32:
         return float8.decode_e8m0(scale.to(Uint32)) if self.packed else scale

@@ -13,7 +13,7 @@ from cute_kernels.core import occupancy
 from cute_kernels.core.control import await_earlier_kernels, when
 from cute_kernels.core.numbers import ELEMENT_TYPES
 from cute_kernels.core.operands import VECTOR_BYTES, Role, RowOperands, describe
-from cute_kernels.core.stages import Encoder, Producer
+from cute_kernels.core.stages import Emit, Encoder, Producer
 from cute_kernels.core.tile import Lane, ceil_div
 from cute_kernels.formats import floats, fp8, mx, nvfp4
 from cute_kernels.rowwise import tuning
@@ -36,6 +36,7 @@ _ENCODERS: dict[str, Callable[..., Encoder]] = {
     "nvfp4": nvfp4.Encode,
     "mx": mx.Encode,
     "fp8": fp8.Encode,
+    "fp8_rows": fp8.EncodeRows,
 }
 
 # A stage's name and options, its tensors and its scalars.
@@ -80,9 +81,17 @@ class RowKernel:
         row_count = self.operands.row_count(arguments)
         lane = Lane.of_block(self.schedule.tile, cute.arch.block_idx()[0], row_count, self.schedule.spans_in_grid)
 
+        def produce(emit: Emit) -> None:
+            def produce_span(part: Lane) -> None:
+                self.producer.produce(part, emit, ELEMENT_TYPES[self.dtype], *inputs)
+
+            if self.schedule.loops_for_producer:
+                lane.each_span(produce_span)
+            else:
+                produce_span(lane)
+
         def work() -> None:
-            emit = self.encoder.emitter(self.architecture, *outputs)
-            self.producer.produce(lane, emit, ELEMENT_TYPES[self.dtype], *inputs)
+            self.encoder.consume(lane, produce, self.architecture, *outputs)
 
         if self.architecture.overlaps_launches and self.schedule.prefetch is not None:
             self.producer.prefetch(lane, self.schedule.prefetch, *inputs)
@@ -115,6 +124,8 @@ def _plan(
     architecture = device.architecture(device_index)
     if reduction := producer.reduction(geometries):
         schedule = tuning.reduction(width, reduction, encoder, few, architecture)
+    elif encoder.reduces:
+        schedule = tuning.whole_rows(width, dtype.itemsize, len(producer.roles()), encoder, few)
     else:
         schedule = tuning.elementwise(width, VECTOR_BYTES // dtype.itemsize, encoder, producer.decodes, few)
     operands, arguments = RowOperands.plan(geometries, roles)

@@ -14,6 +14,8 @@ from cute_kernels.runtime.device import Architecture
 
 # A GPU starts under two blocks a nanosecond, so blocks that take fewer values than this cannot fill its memory bus.
 _BLOCK_VALUES = 2048
+# The bytes of one input's row that a block keeps in registers for an encoder that reduces.
+_HELD_BYTES = 2**16
 _HOPPER_SHARED_BYTES = 210 * 1024
 
 
@@ -28,6 +30,8 @@ class Schedule:
     ballast_bytes: int | None = None
     # Lets the assembler take more registers, and so fit fewer blocks, for a better order of instructions.
     spends_registers: bool = False
+    # Whether a producer that knows only its own span is run for each of a row's.
+    loops_for_producer: bool = False
 
 
 def elementwise_tile(width: int, chunk: int, steps: int, block_threads: int, most_threads: int = 256) -> Tile:
@@ -50,6 +54,26 @@ def elementwise(width: int, vector: int, encoder: Encoder, decodes: bool, few: b
     return Schedule(tile, tile.spans, 0 if few or decodes else None)
 
 
+def whole_rows(width: int, item_bytes: int, inputs: int, encoder: Encoder, few: bool) -> Schedule:
+    """For an elementwise producer before an encoder that reduces."""
+    chunk = encoder.chunk or 1
+    chunks = ceil_div(width, chunk)
+    most_steps = _HELD_BYTES // (512 * chunk * item_bytes)
+    steps = min(chunks, 2 if chunks <= 512 else most_steps)
+    threads = min(ceil_div(chunks, steps), 512)
+    threads = power_of_two_at_least(threads) if threads < 32 else ceil_div(threads, 32) * 32
+    rows = power_of_two_at_least(ceil_div(_BLOCK_VALUES, threads * steps * chunk))
+    tile = Tile(width, chunk, threads, steps, rows)
+    if tile.spans > 1:
+        return Schedule(tile, 1, None, loops_for_producer=True)
+    return Schedule(tile, 1, 0 if few else _rows_ahead(inputs * width * item_bytes))
+
+
+def _rows_ahead(row_bytes: int) -> int | None:
+    """Few blocks of long rows share a multiprocessor, and none of them loads while it reduces and stores."""
+    return LOOK_AHEAD_BYTES // row_bytes if row_bytes > 16384 else None
+
+
 def norm_tile(width: int, order: Reduction, chunk: int, block_values: int) -> Tile:
     """A thread holds one of the row's accumulators for each vector in its chunk."""
     step_width = order.accumulators * order.vector
@@ -59,14 +83,18 @@ def norm_tile(width: int, order: Reduction, chunk: int, block_values: int) -> Ti
 
 
 def reduction(width: int, order: Reduction, encoder: Encoder, few: bool, architecture: Architecture) -> Schedule:
+    if encoder.reduces:
+        order = order._replace(most_values=_HELD_BYTES // VECTOR_BYTES * order.vector)
     tile = norm_tile(width, order, encoder.chunk or order.vector, _BLOCK_VALUES)
     vector, inputs, rows = order.vector, order.inputs, tile.rows
     if tile.spans > 1:
         return Schedule(tile, 1, None)
+    row_bytes = inputs * width * VECTOR_BYTES // vector
+    if encoder.reduces and not few and (ahead := _rows_ahead(row_bytes)):
+        return Schedule(tile, 1, ahead)
     if few or encoder.chunk is not None:
         # Encoding one input is bound by arithmetic, to which a prefetch only adds.
         return Schedule(tile, 1, 0 if few or inputs > 1 else None, spends_registers=encoder.gains_from_registers())
-    row_bytes = inputs * width * VECTOR_BYTES // vector
     ballast = None
     if order.stores_its_sum and architecture.capability == 90:
         # Two streams in and two out run 2 to 7% faster with about 48 KiB in flight than with all that would fit.

@@ -52,6 +52,7 @@ CASES = [
     ("fp8_weight_linear", dict(scaled_by="channel"), [{0}, {1}, {2}, {1, 2}]),
     ("fp8_weight_linear", dict(scaled_by="tensor"), [{0}, {1}]),
     ("fused_linear", dict(dtype=FP32, format="fp8", scaled_by="channel"), [{0}, {1, 2}]),
+    ("w4a8_linear", {}, [{0, 1}, {2, 3}, {5}]),
     ("fused_linear", dict(dtype=FP32), [{0}, {6}, {0, 6}, {1, 2}, {4}, {1, 2, 4, 6}]),
     ("fused_linear", dict(dtype=FP32, plain=True, outputs=(16, 8, 8), activation=None), [{0}, {0, 6}]),
     ("decode_attention", {}, [{3, 4}, {0, 1, 2, 3, 4}, {0, 1, 2, 3, 4, 11}, {*range(9)}]),

@@ -44,9 +44,9 @@ blockops::swiglu_mxfp4(Tensor gate, Tensor up, *, str scale_layout="row", str sc
 blockops::rms_norm_mxfp8(Tensor x, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor)
 blockops::fused_add_rms_norm_mxfp8(Tensor x, Tensor residual, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor, Tensor)
 blockops::swiglu_mxfp8(Tensor gate, Tensor up, *, str scale_layout="row", str scale_rule="floor") -> (Tensor, Tensor)
-blockops::rms_norm_fp8(Tensor x, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor)
-blockops::fused_add_rms_norm_fp8(Tensor x, Tensor residual, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)
-blockops::swiglu_fp8(Tensor gate, Tensor up, *, str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor)
+blockops::rms_norm_fp8(Tensor x, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None, str block="1x128") -> (Tensor, Tensor)
+blockops::fused_add_rms_norm_fp8(Tensor x, Tensor residual, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None, str block="1x128") -> (Tensor, Tensor, Tensor)
+blockops::swiglu_fp8(Tensor gate, Tensor up, *, str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None, str block="1x128") -> (Tensor, Tensor)
 blockops::lp_normalize(Tensor x, int p=2, int dim=-1, *, float eps=0.) -> Tensor
 blockops::l2_normalize_faithful(Tensor x, int dim=-1) -> Tensor
 blockops::global_avg_pool(Tensor x) -> Tensor
@@ -57,6 +57,7 @@ blockops::fp8_linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_sca
 blockops::nvfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor global_scale, Tensor? bias=None, *, bool inverse_global_scale=False) -> Tensor
 blockops::mxfp4_linear(Tensor x, Tensor data, Tensor scales, Tensor? bias=None) -> Tensor
 blockops::fp8_weight_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None) -> Tensor
+blockops::w4a8_linear(Tensor x, Tensor x_scales, Tensor data, Tensor scales, Tensor? global_scale=None, Tensor? bias=None, *, bool inverse_global_scale=False, ScalarType? dtype=None) -> Tensor
 blockops::fused_linear(Tensor x, Tensor[] weights, Tensor[] scales, Tensor[] global_scales, Tensor[] biases, Tensor? norm_weight=None, Tensor? residual=None, float eps=9.9999999999999995e-07, *, float weight_offset=0., str? activation=None, bool inverse_global_scale=False) -> Tensor
 blockops::decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor lengths, Tensor? starts=None, Tensor? cos=None, Tensor? sin=None, Tensor? q_weight=None, Tensor? k_weight=None, Tensor? sinks=None, *, float? scale=None, int? window=None, float? softcap=None, bool? interleaved=None, float eps=9.9999999999999995e-07, float weight_offset=0.) -> Tensor
 blockops::sample_tokens(Tensor logits, Tensor? noise=None, *, float temperature=1., int top_k=0, float top_p=1., float min_p=0.) -> Tensor

@@ -186,6 +186,10 @@ def dequantize_block_scaled(data, scales, shape, block_size=32, *, encoding="e2m
     return torch.tensor(values * _spread(scales.numpy(), block_size, count, 0)).view(shape).to(dtype or BF16)
 
 
+def _fp8_width(x, block):
+    return max(x.shape[-1], 1) if block == "row" else 128
+
+
 def _fp8_scales(scales, tiled, scale_layout):
     scales = torch.tensor(np.ascontiguousarray(scales))
     if scale_layout == "row":
@@ -203,14 +207,15 @@ def quantize_fp8(x, *, block="1x128", scale_layout="row", scale_format="fp32", e
     def per_row(per_block):
         return _spread(per_block, 128, x.shape[-2], -2) if tiled else per_block
 
-    largest = _block_maxima(np.abs(values), 128, -1)
+    width = _fp8_width(x, block)
+    largest = _block_maxima(np.abs(values), width, -1)
     largest = np.maximum(_block_maxima(largest, 128, -2) if tiled else largest, np.float32(eps))
     factors = np.where(largest == 0, np.float32(1), FP8_VALUES[dtype][-1] / largest)
     factors = np.where(np.isinf(factors), np.float32(float.fromhex("0x1.FEp127")), factors)
     if scale_format != "fp32":
         factors = np.ldexp(np.float32(0.5), np.frexp(factors)[1])
     factors = np.where(np.isfinite(largest), factors, np.float32("nan"))
-    spread = _spread(per_row(factors), 128, x.shape[-1], -1)
+    spread = _spread(per_row(factors), width, x.shape[-1], -1)
     data = encode_fp8(np.where(np.isnan(spread), np.float32(0), values * spread), dtype)
     scales = np.where(np.isnan(factors), np.float32("nan"), np.float32(1) / factors)
     if scale_format != "ue8m0":
@@ -231,12 +236,13 @@ def quantize_fp8_dual(x, **options):
 
 
 def _fp8_factors(data, scales, block="1x128", scale_format="fp32"):
-    scales, blocks = scales.numpy(), np.arange(-(-data.shape[-1] // 128))
+    width = _fp8_width(data, block)
+    scales, blocks = scales.numpy(), np.arange(-(-data.shape[-1] // width))
     if scale_format == "ue8m0":
         scales = E8M0_VALUES[(scales[..., blocks // 4] >> 8 * (blocks % 4)) & 0xFF]
     elif block == "128x128":
         scales = _spread(scales, 128, data.shape[-2], -2)
-    return _spread(scales.reshape(*data.shape[:-1], len(blocks)), 128, data.shape[-1], -1)
+    return _spread(scales.reshape(*data.shape[:-1], len(blocks)), width, data.shape[-1], -1)
 
 
 @np.errstate(all="ignore")
@@ -263,6 +269,29 @@ def nvfp4_linear(x, data, scales, global_scale, bias=None, *, inverse_global_sca
 def mxfp4_linear(x, data, scales, bias=None):
     exponents = np.repeat(scales.view(torch.uint8).numpy().astype(np.float64), 32, -1)
     return _linear(x, decode_e2m1(data) * np.where(exponents == 255, np.nan, 2.0 ** (exponents - 127)), bias)
+
+
+@np.errstate(all="ignore")
+def w4a8_linear(x, x_scales, data, scales, global_scale=None, bias=None, *, inverse_global_scale=False):
+    """The product in fp64, the most that a partial sum reaches, and how many truncations of that size may add up."""
+    scale_bytes = scales.view(torch.uint8).numpy().astype(np.int64)
+    if global_scale is None:
+        top = scale_bytes.max(-1, initial=0)
+        unrounded = decode_e2m1(data) * np.repeat(2.0 ** (scale_bytes - top[:, None] + 6), 32, -1)
+        factors = np.where(top == 255, np.nan, 2.0 ** (top - 133))
+    else:
+        unrounded = decode_e2m1(data) * np.repeat(E4M3_VALUES[scale_bytes.clip(max=0x7E)], 16, -1) / 8
+        g = float(_multiplier(global_scale, inverse_global_scale))
+        factors = np.where((scale_bytes > 0x7E).any(-1), np.nan, 8 * g)
+    weight = torch.tensor(np.copysign(E4M3_VALUES[nearest_code(np.abs(unrounded), E4M3_VALUES)], unrounded)).double()
+    rows = torch.tensor(decode_fp8(x)).double()
+    factors = torch.tensor(factors) * (x_scales.double() if x.shape[-1] else 1)
+    sums, bias = rows @ weight.T, 0 if bias is None else bias.double()
+    # On its way to its end, a sum of terms in random order strays by three times their norm once in 10^7.
+    peak = sums.abs() + 3 * (rows.square() @ weight.square().T).sqrt()
+    # The sum is truncated once for each 32 terms. So is each term, toward zero, so opposite signs offset each other.
+    signs, terms = rows.sign() @ weight.sign().T, rows.sign().abs() @ weight.sign().abs().T
+    return sums * factors + bias, peak * factors.abs(), x.shape[-1] / 32 + signs.abs() + 3 * terms.sqrt()
 
 
 @np.errstate(all="ignore")

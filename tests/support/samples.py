@@ -91,6 +91,8 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
         args, kwargs = _nvfp4_decoder(device, shape or (2, 3, WIDTH), dtype, **options)
     elif name in PACKED_PRODUCTS:
         args, kwargs = _packed_linear(name, device, (2, 3, WIDTH) if shape is None else shape, dtype, **options)
+    elif name == "w4a8_linear":
+        args, kwargs = _w4a8_linear(device, (2, 3, WIDTH) if shape is None else shape, dtype, **options)
     elif name == "fused_linear":
         args, kwargs = _fused_linear(device, shape or (2, 3, WIDTH), dtype, **options)
     elif name == "decode_attention":
@@ -185,6 +187,15 @@ def quantized_weight(format, device, outputs, width, scale_bytes=False, scaled_b
 def _packed_linear(name, device, shape, dtype, outputs=48, bias=None, scale_bytes=False, scaled_by="block", **kwargs):
     weight = quantized_weight(name.split("_")[0], device, outputs, shape[-1], scale_bytes, scaled_by, **kwargs)
     return (randn(shape, dtype, device), *weight, *([randn(outputs, bias, device)] if bias else [])), kwargs
+
+
+def _w4a8_linear(device, shape, dtype, format="nvfp4", bias=SAME, **options):
+    bias = dtype if bias is SAME else bias
+    (_, *weight), kwargs = _packed_linear(f"{format}_linear", device, shape, BF16, bias=bias, **options)
+    if format == "mxfp4":
+        weight.insert(2, None)
+    x = (moved(t, device) for t in format_oracles.quantize_fp8(randn(shape, FP32, "cpu"), block="row"))
+    return (*x, *weight), kwargs if dtype == BF16 else {**kwargs, "dtype": dtype}
 
 
 def _fused_linear(device, shape, dtype, outputs=(48, 48), plain=False, bias=SAME, norm=True, residual=True, **kwargs):
@@ -315,6 +326,7 @@ _MX_DECODER = {"fp32-swizzled": dict(**_SWIZZLED, dtype=FP32)}
 _PACKED = dict(shape=(5, 130), scale_layout="column", scale_format="ue8m0", fp8=E5M2)
 _EXPERTS = dict(shape=(2, 129, 130), block="128x128", scale_layout="column", scale_format="pow2")
 _FP8 = {"packed-column": _PACKED, "experts": _EXPERTS}
+_BY_ROW = {"by-row": dict(shape=(2, 3, 1043), block="row")}
 _BLOCKS = {
     "odd-int": dict(shape=(5, 127), dtype=FP32, block_size=16, encoding="int"),
     "long-blocks": dict(shape=(7, 2571), block_size=8192),
@@ -336,7 +348,8 @@ def _fused(producer, format):
     norm = {} if producer == "swiglu" else dict(weight=FP32, weight_offset=1.0, eps=1e-5)
     add = dict(residual=FP32) if producer == "fused_add_rms_norm" else {}
     own = dict(**_PACKED, amax_eps=3.0) if format == "fp8" else dict(**_SWIZZLED, scale_rule="rceil")
-    return {"bf16": {}, "every-option": dict(dtype=FP16, **norm, **add, **own), "many-rows": _ROWS["many-rows"]}
+    usual = {"bf16": {}, "every-option": dict(dtype=FP16, **norm, **add, **own), "many-rows": _ROWS["many-rows"]}
+    return usual | _BY_ROW if format == "fp8" else usual
 
 
 _OPTIONS = {
@@ -359,10 +372,10 @@ _OPTIONS = {
     "quantize_mxfp8": _FEW | _MX,
     "dequantize_mxfp4": _FEW | _MX_DECODER,
     "dequantize_mxfp8": _FEW | _MX_DECODER,
-    "quantize_fp8": _FEW | _FP8,
+    "quantize_fp8": _FEW | _FP8 | _BY_ROW,
     "quantize_fp8_transposed": _FEW | _FP8,
     "quantize_fp8_dual": _FEW | _FP8,
-    "dequantize_fp8": _FEW | _FP8,
+    "dequantize_fp8": _FEW | _FP8 | _BY_ROW,
     "quantize_block_scaled": _FEW | _BLOCKS,
     "dequantize_block_scaled": _FEW | _BLOCKS,
     **{name: _fused(*name.rsplit("_", 1)) for name in FUSED[3:]},
@@ -397,6 +410,13 @@ _OPTIONS = {
         "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], bias=FP16, scaled_by="channel"),
         "ragged-blocks": dict(shape=(5, 272), outputs=131, bias=FP32),
         "odd-by-tensor": dict(shape=(40, 99), outputs=131, scaled_by="tensor"),
+        "empty": _ROWS["empty"],
+    },
+    "w4a8_linear": {
+        "bf16": {},
+        "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], inverse_global_scale=True),
+        "ragged-mxfp4": dict(shape=(140, 192), format="mxfp4", outputs=131, bias=FP32, scale_bytes=True),
+        "fp32-short-rows": dict(shape=(5, 96), dtype=FP32, format="mxfp4"),
         "empty": _ROWS["empty"],
     },
     "fused_linear": {
@@ -459,13 +479,13 @@ BACKWARD_SAMPLES = [sample for op in BACKWARD_OPS for sample in SAMPLES[op]]
 OPS = [op for op in SAMPLES if op not in BACKWARD_OPS]
 CORE_OPS = [op for op in OPS if op not in _SPARED]
 # The products may call cuBLAS, and copy the operands that do not suit it or their kernel.
-PRODUCTS = ["fp8_linear", *PACKED_PRODUCTS, "fused_linear"]
+PRODUCTS = ["fp8_linear", *PACKED_PRODUCTS, "w4a8_linear", "fused_linear"]
 # These share a row's work among blocks or warps, for which they may take scratch memory and further launches.
 SPLITTING_OPS = ["decode_attention", "sample_tokens", "sweep_fp4"]
 # One launch, which allocates nothing but the outputs.
 KERNEL_OPS = [op for op in OPS if op not in PRODUCTS + SPLITTING_OPS]
 # Their usual calls run kernels of ours alone.
-REPLAYED_OPS = [op for op in OPS if op not in ("fp8_linear", "mxfp4_linear", "fp8_weight_linear")]
+REPLAYED_OPS = [op for op in OPS if op not in ("w4a8_linear", "fp8_linear", "mxfp4_linear", "fp8_weight_linear")]
 ALL_SAMPLES = [sample for op in OPS for sample in SAMPLES[op]]
 SMALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
 

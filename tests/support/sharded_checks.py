@@ -319,6 +319,27 @@ def fp8_linear_by_tokens_and_by_outputs(mesh):
 
 
 @check
+def w4a8_linear_by_tokens_and_by_outputs(mesh):
+    for format in ("nvfp4", "mxfp4"):
+        args, _ = make_inputs("w4a8_linear", "cpu", (6, 64), format=format, scale_bytes=True)
+        for cuts, placement in [({0: 0, 1: 0}, Shard(0)), ({2: 0, 3: 0, 5: 0}, Shard(1))]:
+            with Collectives() as collectives:
+                product = ops.w4a8_linear(*sharded_by(cuts, args, mesh))
+            assert not collectives.names and product.placements == (placement,)
+            assert_equal(product, ops.w4a8_linear(*args))
+
+
+@check
+def a_scale_for_each_row_keeps_rows_whole(mesh):
+    x = torch.randn(4, 512)
+    for dim in (0, 1):
+        with Collectives() as collectives:
+            outputs = ops.quantize_fp8(spread(x, mesh, Shard(dim)), block="row")
+        assert bool(collectives.names) == (dim == 1)
+        assert_equal(outputs, ops.quantize_fp8(x, block="row"), True)
+
+
+@check
 def a_partial_input_is_summed_first(mesh):
     terms, residual = torch.randn(2, 4, 6, 8), torch.randn(4, 6, 8)
     x = DTensor.from_local(terms[mesh.get_local_rank()], mesh, [Partial()])

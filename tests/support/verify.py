@@ -125,6 +125,8 @@ def check(name, results, args, kwargs):
         _check_linear(*results, args, **kwargs)
     elif name in PACKED_PRODUCTS:
         _check_packed_linear(name, *results, args, **kwargs)
+    elif name == "w4a8_linear":
+        _check_w4a8_linear(*results, args, **kwargs)
     elif name == "fused_linear":
         exact, error = decoding_oracles.fused_linear(*args, **kwargs)
         assert results[0].dtype == args[0].dtype
@@ -293,6 +295,15 @@ def _check_linear(result, args, dtype=None, **kwargs):
     assert result.dtype == (dtype or torch.bfloat16)
     error = FP8_ACCUMULATOR_ERROR if result.is_cuda else RELATIVE_ERROR[FP32]
     assert_accurate(result, exact, slack=error * magnitudes)
+
+
+def _check_w4a8_linear(result, args, dtype=None, **kwargs):
+    exact, peak, truncations = format_oracles.w4a8_linear(*args, **kwargs)
+    assert result.dtype == (dtype or torch.bfloat16)
+    is_hopper = result.is_cuda and torch.cuda.get_device_capability()[0] == 9
+    on_fp8_cores = is_hopper and result.itemsize == 2 and args[0].shape[-1] % 64 == 0
+    # Those keep 13 bits below the leading one of an addition's largest operand.
+    assert_accurate(result, exact, slack=peak * (2.0**-13 * truncations if on_fp8_cores else RELATIVE_ERROR[FP32]))
 
 
 def _check_attention(y, keys, values, args, kwargs):

@@ -16,7 +16,7 @@ def quantize_fp8(
     """Return `(data, scales)`: FP8 values, and a scale for each block. Blocks at the edges may be partial.
 
     Args:
-        block: `"1x128"` along each row, or `"128x128"` over the last two dimensions.
+        block: `"1x128"` along each row, `"128x128"` over the last two dimensions, or `"row"` for one scale a row.
         scale_layout: `"row"` is contiguous. `"column"` is what cuBLAS and DeepGEMM read on Hopper.
         scale_format: `"fp32"`; `"pow2"` for fp32 powers of two; `"ue8m0"` for their exponents, four to an int32.
         eps: the least that a block's largest magnitude counts as.
@@ -118,10 +118,11 @@ def rms_norm_fp8(
     scale_format: str = "fp32",
     amax_eps: float = 0.0,
     dtype: torch.dtype | None = None,
+    block: str = "1x128",
 ) -> tuple[Tensor, Tensor]:
     """Return the `(data, scales)` of `rms_norm` followed by `quantize_fp8`, from one kernel.
 
-    Blocks are 1x128, and `amax_eps` is the `eps` of `quantize_fp8`.
+    `block` is `"1x128"` or `"row"`, and `amax_eps` is the `eps` of `quantize_fp8`.
     """
     return call(
         "rms_norm_fp8",
@@ -133,6 +134,7 @@ def rms_norm_fp8(
         scale_format=scale_format,
         amax_eps=amax_eps,
         dtype=dtype,
+        block=block,
     )
 
 
@@ -147,10 +149,11 @@ def fused_add_rms_norm_fp8(
     scale_format: str = "fp32",
     amax_eps: float = 0.0,
     dtype: torch.dtype | None = None,
+    block: str = "1x128",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the `(data, scales, h)` of `fused_add_rms_norm` followed by `quantize_fp8`, from one kernel.
 
-    Only `h` carries a gradient. Blocks are 1x128, and `amax_eps` is the `eps` of `quantize_fp8`.
+    Only `h` carries a gradient. `block` is `"1x128"` or `"row"`, and `amax_eps` is the `eps` of `quantize_fp8`.
     """
     return call(
         "fused_add_rms_norm_fp8",
@@ -163,6 +166,7 @@ def fused_add_rms_norm_fp8(
         scale_format=scale_format,
         amax_eps=amax_eps,
         dtype=dtype,
+        block=block,
     )
 
 
@@ -174,11 +178,19 @@ def swiglu_fp8(
     scale_format: str = "fp32",
     amax_eps: float = 0.0,
     dtype: torch.dtype | None = None,
+    block: str = "1x128",
 ) -> tuple[Tensor, Tensor]:
     """Return the `(data, scales)` of `swiglu` followed by `quantize_fp8`, from one kernel.
 
-    Blocks are 1x128, and `amax_eps` is the `eps` of `quantize_fp8`.
+    `block` is `"1x128"` or `"row"`, and `amax_eps` is the `eps` of `quantize_fp8`.
     """
     return call(
-        "swiglu_fp8", gate, up, scale_layout=scale_layout, scale_format=scale_format, amax_eps=amax_eps, dtype=dtype
+        "swiglu_fp8",
+        gate,
+        up,
+        scale_layout=scale_layout,
+        scale_format=scale_format,
+        amax_eps=amax_eps,
+        dtype=dtype,
+        block=block,
     )

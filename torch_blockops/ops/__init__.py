@@ -20,4 +20,5 @@ from torch_blockops.ops import (  # noqa: F401
     rope,
     sampling,
     sweep,
+    w4a8_linear,
 )

@@ -18,10 +18,10 @@ from torch_blockops.reference import fp8 as reference
 from torch_blockops.reference.fp8 import Options
 
 _FP32_MAX = torch.finfo(torch.float32).max
+_BLOCKS, _TILED_BLOCKS, _FUSED_BLOCKS = ("1x128", "128x128", "row"), ("1x128", "128x128"), ("1x128", "row")
 
 
 def _checked_options(op: str, name: str, tensor: Tensor, block: str, scale_layout: str, scale_format: str) -> Options:
-    checks.option(op, "block", block, ("1x128", "128x128"))
     checks.option(op, "scale_layout", scale_layout, FP8.scale_layouts)
     checks.option(op, "scale_format", scale_format, ("fp32", "pow2", "ue8m0"))
     checks.has_rows(op, name, tensor)
@@ -38,6 +38,7 @@ class Fp8(Encoder):
         'str scale_format="fp32"',
         "float amax_eps=0.0",
         "ScalarType? dtype=None",
+        'str block="1x128"',
     )
 
     def __init__(
@@ -51,7 +52,9 @@ class Fp8(Encoder):
         dtype: torch.dtype | None = None,
         block: str = "1x128",
         eps_name: str = "amax_eps",
+        blocks: Sequence[str] = _FUSED_BLOCKS,
     ) -> None:
+        checks.option(op, "block", block, blocks)
         self.options = _checked_options(op, rows.lead_name, rows.lead, block, scale_layout, scale_format)
         if not 0 <= amax_eps <= _FP32_MAX:
             raise checks.bad_value(op, eps_name, amax_eps, "at least 0 and finite in fp32")
@@ -67,7 +70,8 @@ class Fp8(Encoder):
         return reference.quantize(rows, self.options, self.eps, self.data_dtype)
 
     def kernel(self, *outputs: Tensor) -> KernelStage:
-        return ("fp8", self.data_dtype, self.options.scale_layout, self.options.scale_format), outputs, (self.eps,)
+        name = "fp8_rows" if self.options.block == "row" else "fp8"
+        return (name, self.data_dtype, self.options.scale_layout, self.options.scale_format), outputs, (self.eps,)
 
 
 class _Matrices(Call):
@@ -95,8 +99,10 @@ class _Matrices(Call):
 
 def _quantize(transposes: Sequence[bool], op: str, x: Tensor, *, eps: float = 0.0, **options: Any) -> Call:
     rows = Unchanged(op, x)
-    encoder = Fp8(op, rows, amax_eps=eps, eps_name="eps", **options)
-    if encoder.options.block == "1x128" and not any(transposes):
+    encoder = Fp8(
+        op, rows, amax_eps=eps, eps_name="eps", blocks=_TILED_BLOCKS if any(transposes) else _BLOCKS, **options
+    )
+    if encoder.options.block != "128x128" and not any(transposes):
         return RowwiseCall(rows, encoder)
     return _Matrices(op, x, encoder, transposes)
 
@@ -114,6 +120,7 @@ class _Decoded(Decoder):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(op, data, FP8, dtype, partial_blocks=True)
+        checks.option(op, "block", block, _BLOCKS)
         self.scales, self.options = scales, _checked_options(op, "data", data, block, scale_layout, scale_format)
         needed = self.options.scales_shape(data.shape)
         check_scales(op, scales, self.options.scale_dtype, needed, data, **self.options._asdict())
@@ -132,7 +139,13 @@ class _Decoded(Decoder):
             arrangement, scalars = "column", (0, 0, *scales.stride())
         else:
             arrangement, scalars = "rows", (0, 0, 0, 0)
-        stage = "decode_fp8", self.lead.dtype, self.options.scale_format == "ue8m0", arrangement
+        stage = (
+            "decode_fp8",
+            self.lead.dtype,
+            self.options.scale_format == "ue8m0",
+            arrangement,
+            self.options.block == "row",
+        )
         return stage, (self.lead, scales), scalars
 
 

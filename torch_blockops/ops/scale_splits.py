@@ -14,7 +14,7 @@ def _cut_scales(call: Arguments, block: int, shape: Sequence[int], dim: int) -> 
     flat = layout != "row" and (packed or not square)
     if dim == len(shape) - 1:
         units = ((shape[dim], 4 * block if packed else block),)
-        return None if layout == "swizzled" else (1 if flat else dim, units)
+        return None if layout == "swizzled" or call.get("block") == "row" else (1 if flat else dim, units)
     units_of_rows: Units = ((shape[dim], 128),) if square and dim == len(shape) - 2 else ()
     if not flat:
         return dim, units_of_rows

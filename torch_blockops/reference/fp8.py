@@ -26,10 +26,15 @@ class Options(NamedTuple):
 
     @property
     def scales_by_row(self) -> bool:
-        return self.block == "1x128" or self.scale_format == "ue8m0"
+        return self.block != "128x128" or self.scale_format == "ue8m0"
+
+    def block_width(self, width: int) -> int:
+        return max(width, 1) if self.block == "row" else BLOCK
 
     def scales_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         columns = ceil_div(shape[-1], 4 * BLOCK if self.scale_format == "ue8m0" else BLOCK)
+        if self.block == "row":
+            columns = 1 if shape[-1] else 0
         if not self.scales_by_row:
             return *shape[:-2], ceil_div(shape[-2], BLOCK), columns
         return (*shape[:-1], columns) if self.scale_layout == "row" else (math.prod(shape[:-1]), columns)
@@ -54,7 +59,7 @@ def _repeat_rows(by_block: Tensor, rows: int) -> Tensor:
 
 
 def quantize(x: Tensor, options: Options, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    values = blocks.split(x, BLOCK)
+    values = blocks.split(x, options.block_width(x.shape[-1]))
     largest = values.abs().amax(-1)
     if options.block == "128x128":
         largest = _repeat_rows(blocks.split(largest.mT, BLOCK).amax(-1).mT, x.shape[-2])
@@ -75,7 +80,7 @@ def quantize(x: Tensor, options: Options, eps: float, dtype: torch.dtype) -> tup
 
 
 def dequantize(data: Tensor, scales: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
-    values = blocks.split(data, BLOCK)
+    values = blocks.split(data, options.block_width(data.shape[-1]))
     if options.scale_format == "ue8m0":
         exponents = torch.stack([scales >> shift & 0xFF for shift in (0, 8, 16, 24)], -1).flatten(-2)
         scales = exponents[..., : values.shape[-2]].to(torch.uint8).view(torch.float8_e8m0fnu).float()

@@ -42,7 +42,7 @@ def _flattened_from(node: Node) -> Node | None:
 def _rewrite(edit: Edit, node: Node, quantizer: Operation, steps: list[Node], producer: Operation) -> None:
     options: dict[str, Any] = dict(quantizer.arguments)
     flattens = _flattened_from(options.pop("x"))
-    require(options.pop("block", "1x128") == "1x128", "its blocks span rows")
+    require(options.get("block") != "128x128", "its blocks span rows")
     if "eps" in options:
         options["amax_eps"] = options.pop("eps")
     arguments = producer.arguments | options
