@@ -135,6 +135,7 @@ class Combiner:
             when(is_writer, lambda: self._write(split * run + own, [merged]))
 
         self._each(layout.problem.tasks, send)
+        cute.arch.sync_warp()
         self._each(ceil_div(run * splits, 32) * 32, receive)
 
     def _in_scratch(self, task: Int32, split: Any) -> Int64:
