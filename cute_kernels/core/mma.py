@@ -8,9 +8,9 @@ A fragment is one thread's share of a tile. With `g = lane // 4` and `t = 2 * (l
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
 from cute_kernels.core import ptx
 from cute_kernels.core.numbers import elements
@@ -35,23 +35,40 @@ def mma_sync(sums: cute.Tensor, a: Sequence[Uint32], b: Sequence[Uint32], dtype:
     _update([sums], f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};", *a, *b)
 
 
-def start_wgmma(
-    sums: Sequence[cute.Tensor], tiles: Sequence[Sequence[Uint32]], addresses: Sequence[Int32], dtype: Any
-) -> None:
-    """By a warpgroup, whose warps each hold their own A fragments. Needs Hopper.
+class Product(NamedTuple):
+    """One wgmma. B lies in shared memory, with eight rows for each C fragment, in swizzled lines of 128 bytes."""
 
-    B lies in shared memory, with eight rows for each C fragment, in swizzled lines of 128 bytes.
-    """
-    name, count, lines = ptx.HALVES[dtype], 4 * len(sums), []
+    sums: Sequence[cute.Tensor]
+    a: Sequence[Uint32]
+    b: Int32
+
+
+def descriptor(address: Int32) -> Int32:
+    """Of B. It counts in units of 16 bytes."""
+    return address >> 4 & 0x3FFF | 1 << 16
+
+
+def start_wgmmas(products: Sequence[Product], element: str) -> None:
+    """One group, by a warpgroup whose warps each hold their own A fragments. Needs Hopper."""
+    groups = list({id(each.sums): each.sums for each in products}.values())
+    count, lines = 4 * len(groups[0]), ["wgmma.fence.sync.aligned;"]
+    # FP8 takes twice the depth, and has no transposed form to decline.
+    depth, options = (32, "1, 1, 1") if element == "e4m3" else (16, "1, 1, 1, 0")
     operands: list[Any] = []
-    for tile, address in zip(tiles, addresses, strict=True):
-        start = 2 * count + len(operands)
-        shape = f"m64n{2 * count}k16.f32.{name}.{name}"
-        arguments = f"{registers(0, count)}, {registers(start, 4)}, ${start + 4}, 1, 1, 1, 0"
-        lines.append(f"wgmma.mma_async.sync.aligned.{shape} {arguments};")
-        # The descriptor's upper fields say that eight rows take 1,024 bytes, and name the swizzle.
-        operands += [*tile, Int64(Uint32(address) >> 4 & 0x3FFF | 1 << 16) | (64 << 32 | 1 << 62)]
-    _update(sums, " ".join(["wgmma.fence.sync.aligned;", *lines, "wgmma.commit_group.sync.aligned;"]), *operands)
+    for sums, a, b in products:
+        start, first = 2 * count * len(groups) + len(operands), count * [id(each) for each in groups].index(id(sums))
+        arguments = f"{registers(first, count)}, {registers(start, 4)}, b, {options}"
+        # The descriptor's upper half says that eight rows take 1,024 bytes, and names the swizzle.
+        lines.append(f"mov.b64 b, {{${start + 4}, {64 | 1 << 30}}};")
+        lines.append(f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.f32.{element}.{element} {arguments};")
+        operands += [*a, b]
+    text = " ".join(["{ .reg .b64 b;", *lines, "wgmma.commit_group.sync.aligned; }"])
+    _update([fragment for sums in groups for fragment in sums], text, *operands)
+
+
+def await_wgmmas(pending: int) -> None:
+    """Until no more than this many groups are running. Only `finish_wgmma` makes the sums readable."""
+    ptx.effect(f"wgmma.wait_group.sync.aligned {pending};")
 
 
 def finish_wgmma(sums: Sequence[cute.Tensor]) -> None:

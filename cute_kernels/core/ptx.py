@@ -101,6 +101,24 @@ def larger_magnitudes(a: Uint32, b: Uint32, dtype: Any) -> Uint32:
     return _instruction(Uint32, f"max.NaN.xorsign.abs.{HALVES[dtype]}x2 $0, $1, $2;", a, b)
 
 
+def larger_pairs(a: Uint32, b: Uint32, dtype: Any) -> Uint32:
+    return _instruction(Uint32, f"max.{HALVES[dtype]}x2 $0, $1, $2;", a, b)
+
+
+def fma_pairs(a: Uint32, b: Uint32, c: Uint32, dtype: Any) -> Uint32:
+    return _instruction(Uint32, f"fma.rn.{HALVES[dtype]}x2 $0, $1, $2, $3;", a, b, c)
+
+
+def larger_halves(a: Uint32, b: Uint32) -> Uint32:
+    """Of two pairs of unsigned integers. Needs sm_90."""
+    return _instruction(Uint32, "max.u16x2 $0, $1, $2;", a, b)
+
+
+def dot_bytes(a: Uint32, b: int, c: Int32) -> Int32:
+    """`c` plus the products of the unsigned bytes of `a` and `b`."""
+    return _instruction(Int32, f"dp4a.u32.u32 $0, $1, {b}, $2;", a, c)
+
+
 def pack_fp8(name: str, a: Float32, b: Float32, c: Float32, d: Float32) -> Uint32:
     """Round and saturate four values to `e4m3` or `e5m2`, with `a` in the lowest byte. Needs sm_89."""
     convert = f"cvt.rn.satfinite.{name}x2.f32"
@@ -120,6 +138,11 @@ def prefetch_line_to_l2(address: Int64) -> None:
 def copy_to_shared(target: Int32, source: Int64, size: int = 16) -> None:
     """Start copying 4, 8 or 16 aligned bytes."""
     effect(f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size};", target, source)
+
+
+def copy_part_to_shared(target: Int32, source: Int64, size: int, present: Int32) -> None:
+    """Like `copy_to_shared`, but only the first bytes are read, and the rest are zeros. The whole line goes to L2."""
+    effect(f"cp.async.ca.shared.global.L2::128B [$0], [$1], {size}, $2;", target, source, present)
 
 
 def copy_or_zero_shared(target: Int32, source: Int64, size: Int32) -> None:
@@ -143,8 +166,28 @@ def load_fresh(dtype: Any, address: Int64) -> Any:
     return several(dtype, 1, f"ld.volatile.global.b{dtype.width} $0, [$1];", address, in_order=True)[0]
 
 
+def load_from_l2(dtype: Any, address: Int64, count: int) -> list:
+    return several(
+        dtype, count, f"ld.global.cg.v{count}.b32 {registers(0, count)}, [${count}];", address, in_order=True
+    )
+
+
+def store_relaxed(address: Int64, value: Int64) -> None:
+    effect("st.relaxed.gpu.global.b64 [$0], $1;", address, value)
+
+
+def store_release(address: Int64, value: Int64) -> None:
+    """A thread that sees the value in `await_value` also sees the stores that were ordered before this one."""
+    effect("st.release.gpu.global.b64 [$0], $1;", address, value)
+
+
+def await_value(address: Int64, value: Int64) -> None:
+    attempt = "ld.acquire.gpu.global.b64 seen, [$0]; setp.eq.b64 done, seen, $1;"
+    effect(f"{{ .reg .pred done; .reg .b64 seen; AGAIN: {attempt} @!done bra AGAIN; }}", address, value)
+
+
 def load_shared(address: Int32, size: int, *, in_cluster: bool = False) -> list[Uint32]:
-    """The words of 2, 4, 8 or 16 aligned bytes."""
+    """The words of 1, 2, 4, 8 or 16 aligned bytes."""
     space, count = "shared::cluster" if in_cluster else "shared", max(size // 4, 1)
     shape = f"v{count}.b32 {registers(0, count)}" if count > 1 else f"u{8 * size} $0"
     return several(Uint32, count, f"ld.{space}.{shape}, [${count}];", address, in_order=True)
@@ -172,9 +215,14 @@ def barrier_of(threads: int) -> None:
     effect(f"bar.sync 1, {threads};")
 
 
-def permute_bytes(a: Uint32, b: Uint32, selector: int) -> Uint32:
+def arrive_at_barrier_of(threads: int) -> None:
+    """Count toward `barrier_of`, and go on."""
+    effect(f"bar.arrive 1, {threads};")
+
+
+def permute_bytes(a: Uint32, b: Uint32, selector: Uint32 | int) -> Uint32:
     """Each nibble of the selector picks a byte, 0 to 3 of `a` or 4 to 7 of `b`. With 8 added, it spreads its sign."""
-    return _instruction(Uint32, f"prmt.b32 $0, $1, $2, {selector};", a, b)
+    return _instruction(Uint32, "prmt.b32 $0, $1, $2, $3;", a, b, Uint32(selector))
 
 
 def pack_pair(low: Float32, high: Float32, dtype: Any) -> Uint32:

@@ -22,6 +22,15 @@ def arrive(barrier: Int32) -> None:
     ptx.effect("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
 
 
+def arrive_in_cluster(barrier: Int32, rank: Int32) -> None:
+    ptx.effect("mbarrier.arrive.shared::cluster.b64 _, [$0];", ptx.in_block_of_cluster(barrier, rank))
+
+
+def arrive_after_copies(barrier: Int32) -> None:
+    """Once this thread's cp.async copies so far have landed."""
+    ptx.effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
+
 def arrive_expecting(barrier: Int32, byte_count: Int32 | int) -> None:
     ptx.effect("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, Int32(byte_count))
 
@@ -43,11 +52,18 @@ def prefetch_map(tensor_map: Int64) -> None:
     ptx.effect("prefetch.tensormap [$0];", tensor_map)
 
 
-def copy_box(target: Int32, tensor_map: Int64, corner: Sequence[Any], barrier: Int32, *, once: bool) -> None:
-    """Whatever lies outside the tensor arrives as zeros. What is read `once` is the first to leave L2."""
+def copy_box(
+    target: Int32, tensor_map: Int64, corner: Sequence[Any], barrier: Int32, *, once: bool, ctas: int = 1
+) -> None:
+    """Whatever lies outside the tensor arrives as zeros. What is read `once` is the first to leave L2.
+
+    With several `ctas`, each of the cluster's gets the box, and its own barrier counts the bytes.
+    """
     coordinates = ", ".join(f"${3 + place}" for place in range(len(corner)))
     name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = f"[$0], [$1, {{{coordinates}}}], [$2]"
+    if ctas > 1:
+        name, operands = f"{name}.multicast::cluster", f"{operands}, {2**ctas - 1}"
     text = ptx.with_policy("evict_first", f"{name}.L2::cache_hint {operands}") if once else f"{name} {operands};"
     ptx.effect(text, target, tensor_map, barrier, *map(Int32, corner))
 

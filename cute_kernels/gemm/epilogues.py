@@ -1,5 +1,6 @@
 """From whole sums to y: the global scale, the bias, the gated activation and the residual, all in fp32."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, Uint32, cute
@@ -15,6 +16,13 @@ from cute_kernels.gemm.split_k import Totals
 from cute_kernels.gemm.tile import ProductTile
 
 _SIGMOIDS = {"swiglu": sigmoid_of, "geglu": sigmoid_of_cubic}
+
+
+def activated(problem: Problem, products: Sequence[Float32]) -> Float32:
+    if problem.activation is None:
+        return products[0]
+    gate, up = products
+    return gate * _SIGMOIDS[problem.activation](gate, ELEMENT_TYPES[problem.dtype]) * up
 
 
 class _Task(NamedTuple):
@@ -76,10 +84,7 @@ class Epilogue:
             products.append(
                 [ptx.fma(s * problem.weights.shortfall, scale, b) for s, b in zip(sums, biases, strict=True)]
             )
-        results = products[0]
-        if problem.activation:
-            sigmoid = _SIGMOIDS[problem.activation]
-            results = [gate * sigmoid(gate, self._dtype) * up for gate, up in zip(*products, strict=True)]
+        results = [activated(problem, each) for each in zip(*products, strict=True)]
         if task.residual:
             results = [a + b for a, b in zip(results, _values(task.residual), strict=True)]
         for at in range(0, 4, problem.vector):

@@ -7,12 +7,12 @@ from typing import Any
 from cutlass import GridConstant, Int32, Int64, Uint8, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
-from cute_kernels.gemm import operands, prologues, scheduler, split_k
+from cute_kernels.gemm import loads, prologues, scheduler, split_k
 from cute_kernels.gemm.epilogues import Epilogue
 from cute_kernels.gemm.loads import CpAsyncLoader, TmaLoader
 from cute_kernels.gemm.mainloops import MmaSyncLoop, WgmmaLoop
 from cute_kernels.gemm.panel import PATTERN
-from cute_kernels.gemm.problem import Arguments, Problem
+from cute_kernels.gemm.problem import Arguments, Pacing, Problem
 from cute_kernels.gemm.shared import SharedLayout
 from cute_kernels.gemm.tile import ProductTile
 from cute_kernels.runtime.device import Architecture
@@ -38,7 +38,7 @@ class ProductKernel:
     def _launch(self, stream: Any, arguments: tuple) -> None:
         call, tile = Arguments.of(self.problem, arguments), self.tile
         if tile.tma:
-            kernel = self.blockops_product(arguments, operands.tensor_maps(self.layout, call))
+            kernel = self.blockops_product(arguments, loads.tensor_maps(self.layout, call))
         else:
             kernel = self.blockops_product_by_cp_async(arguments)
         kernel.launch(
@@ -64,9 +64,9 @@ class ProductKernel:
     def _trace(self, arguments: tuple, maps: Sequence[TensorMap]) -> None:
         problem, tile, layout, call = self.problem, self.tile, self.layout, Arguments.of(self.problem, arguments)
         shared, work = Int32(cute.arch.get_dyn_smem(Uint8, PATTERN).toint()), scheduler.assign(problem, tile, call)
-        sources = operands.sources(layout, call, work, [Int64(each.get_ptr().toint()) for each in maps])
-        loader = (TmaLoader if tile.tma else CpAsyncLoader)(layout, sources, shared, work.k_rank, call.pacing)
-        loop = (WgmmaLoop if tile.wgmma else MmaSyncLoop)(layout, self.architecture)
+        sources = loads.sources(layout, call, work, [Int64(each.get_ptr().toint()) for each in maps])
+        loader = (TmaLoader if tile.tma else CpAsyncLoader)(layout, sources, shared, work.k_rank, Pacing(*call.tuned))
+        loop = (WgmmaLoop if tile.wgmma else MmaSyncLoop)(layout, self.architecture, work)
         if self.architecture.overlaps_launches:
             prologues.prefetch_norm_weight(layout, call)
         loader.await_earlier_kernels(self.architecture)

@@ -7,18 +7,37 @@ from typing import Any
 
 import cutlass
 from cutlass import Int32, Int64, Uint8, Uint32, cute
+from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from cute_kernels.core import ptx, tma
 from cute_kernels.core.control import await_earlier_kernels, repeat, when
 from cute_kernels.core.operands import VECTOR_BYTES
 from cute_kernels.core.tile import load_vector
-from cute_kernels.gemm.operands import Source
-from cute_kernels.gemm.problem import Pacing
+from cute_kernels.gemm import staging
+from cute_kernels.gemm.operands import Operand, Source, weight_maps, weight_sources
+from cute_kernels.gemm.problem import Arguments, Pacing
+from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.shared import SharedLayout
 from cute_kernels.runtime.device import Architecture
 
-# Takes the addresses from which a stage's weights and its x count.
-Consume = Callable[[Int32, Int32], None]
+# Takes a stage, and the addresses from which its weights and its x count.
+Consume = Callable[[Int32, Int32, Int32], None]
+
+
+def _x(layout: SharedLayout) -> Operand:
+    return Operand(layout.x, 2 * layout.problem.width)
+
+
+def tensor_maps(layout: SharedLayout, call: Arguments) -> tuple[TensorMap, ...]:
+    maps = weight_maps(layout.problem, layout.weights, call)
+    return tuple(maps if layout.x_is_resident else [*maps, _x(layout).tensor_map(call.x, call.rows)])
+
+
+def sources(layout: SharedLayout, call: Arguments, work: Work, maps: Sequence[Int64]) -> list[Source]:
+    found = weight_sources(layout.problem, layout.weights, work, maps)
+    if layout.x_is_resident:
+        return found
+    return [*found, Source(_x(layout), call.x, maps[-1] if maps else None, work.first_row, work.rows)]
 
 
 @dataclass(frozen=True)
@@ -51,8 +70,8 @@ class Loader:
         return self.shared + Int32(Uint32(turn) % self.layout.tile.stages) * self.layout.stage_bytes
 
     def _consume(self, consume: Consume, turn: Int32) -> None:
-        slot, layout = self._slot(turn), self.layout
-        consume(slot, self.shared + layout.resident_x(self._stage(turn)) if layout.x_is_resident else slot)
+        stage, slot, layout = self._stage(turn), self._slot(turn), self.layout
+        consume(stage, slot, self.shared + layout.resident_x(stage) if layout.x_is_resident else slot)
 
 
 class CpAsyncLoader(Loader):
@@ -130,7 +149,7 @@ def _copy(target: Int32, source: Int64, size: int) -> None:
 
 
 class TmaLoader(Loader):
-    """One producer thread drives TMA, and no consumer waits for another. Needs rows that are aligned to 16 bytes."""
+    """One producer warp drives TMA, and no consumer waits for another. Needs codes that are aligned to 16 bytes."""
 
     def _full(self, turn: Any) -> Int32:
         index = Int32(Uint32(turn) % self.layout.tile.stages)
@@ -145,14 +164,15 @@ class TmaLoader(Loader):
     def await_earlier_kernels(self, architecture: Architecture) -> None:
         tile = self.layout.tile
 
-        def set_up() -> None:
-            for source in self.sources:
-                tma.prefetch_map(source.map)
-            repeat(Int32(0), self.pacing.prefetch, 1, self._prefetch_weights)
+        def make_barriers() -> None:
             for turn in range(tile.stages):
-                tma.make_barrier(self._full(turn), 1)
+                tma.make_barrier(self._full(turn), staging.arrivals(self.layout.weights))
                 tma.make_barrier(self._empty(turn), tile.consumers // 32)
             tma.publish_barriers()
+
+        def set_up() -> None:
+            staging.prefetch(self.sources, self.k_rank, self.pacing.prefetch, tile.split_k)
+            when(tma.is_elected(), make_barriers)
 
         self._by_role(lambda: None, set_up)
         cute.arch.barrier()
@@ -160,26 +180,14 @@ class TmaLoader(Loader):
 
     def _by_role(self, consumer: Callable[[], None], producer: Callable[[], None]) -> None:
         is_consumer = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5) < self.layout.tile.consumers // 32
-        when(is_consumer, consumer, lambda: when(tma.is_elected(), producer))
+        when(is_consumer, consumer, producer)
         cute.arch.sync_warp()
 
-    def _prefetch_weights(self, turn: Int32) -> None:
-        for source in self.sources:
-            if source.is_weight:
-                for _, corner in source.operand.boxes(source.first_row, self._stage(turn)):
-                    tma.prefetch_box(source.map, corner)
-
     def _request(self, turn: Int32) -> None:
-        stage_bytes = sum(source.operand.panel.size // source.operand.factors for source in self.sources)
         earlier = turn - self.pacing.opening
         when((earlier >= 0) & (turn < self.layout.tile.stages), lambda: tma.wait(self._full(earlier), Int32(0)))
         tma.wait(self._empty(turn), self._parity(turn) ^ 1)
-        tma.arrive_expecting(self._full(turn), stage_bytes)
-        for source in self.sources:
-            panel, once = source.operand.panel, source.is_weight and not source.operand.shares_lines
-            for offset, corner in source.operand.boxes(source.first_row, self._stage(turn)):
-                target = self._slot(turn) + (panel.start + panel.unswizzled(source.first_panel_row, offset))
-                tma.copy_box(target, source.map, corner, self._full(turn), once=once)
+        staging.request(self.sources, self._stage(turn), self._slot(turn), self._full(turn), once=True)
 
     def run(self, prologue: Callable[[], None], consume: Consume) -> None:
         thread = cute.arch.thread_idx()[0]

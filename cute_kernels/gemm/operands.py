@@ -10,23 +10,22 @@ from cutlass.experimental.cuda import tensor_map
 
 from cute_kernels.core.control import pick
 from cute_kernels.core.operands import VECTOR_BYTES
-from cute_kernels.gemm.panel import LINE, Panel
-from cute_kernels.gemm.problem import Arguments
+from cute_kernels.gemm.panel import LINE, CopiedPanel, Panel
+from cute_kernels.gemm.problem import Arguments, Problem
 from cute_kernels.gemm.scheduler import Work
-from cute_kernels.gemm.shared import SharedLayout
 
 
 @dataclass(frozen=True)
 class Operand:
     """A contiguous tensor that fills a panel, or one of `factors` equal shares of its rows."""
 
-    panel: Panel
+    panel: Any
     row_bytes: int
     factors: int = 1
 
     @property
     def alignment(self) -> int:
-        return math.gcd(self.row_bytes, VECTOR_BYTES)
+        return math.gcd(self.row_bytes, self.panel.row_bytes, VECTOR_BYTES)
 
     @property
     def box_rows(self) -> int:
@@ -39,8 +38,12 @@ class Operand:
 
     @property
     def _box_bytes(self) -> int:
-        """A share of the rows is contiguous only within a span."""
-        return self.panel.row_bytes if self.factors == 1 else self.panel.span
+        """A share of the rows is contiguous only within a span, and only a box of one span may pass a row's end."""
+        return self.panel.row_bytes if self.factors == 1 and not self._ends_in_a_span else self.panel.span
+
+    @property
+    def _ends_in_a_span(self) -> bool:
+        return self.row_bytes % self.panel.span != 0
 
     @property
     def _is_one_line(self) -> bool:
@@ -52,6 +55,8 @@ class Operand:
         panel, swizzles = self.panel, tensor_map.TensorMapSwizzle
         line, lines = panel.line, panel.span // panel.line
         spans = [line, lines, rows, self.row_bytes // panel.span]
+        if self._ends_in_a_span:
+            spans = [line, self.row_bytes // line, rows, 1]
         return tensor_map.create_tensor_map_tiled(
             address,
             Uint8,
@@ -69,6 +74,8 @@ class Operand:
         def corner(offset: int) -> tuple[Any, ...]:
             if self._is_one_line:
                 return stage * panel.row_bytes + offset, 0, first_row, 0
+            if self._ends_in_a_span:
+                return 0, stage * (panel.row_bytes // panel.line) + offset // panel.line, first_row, 0
             return 0, 0, first_row, stage * (panel.row_bytes // panel.span) + offset // panel.span
 
         return [(offset, corner(offset)) for offset in range(0, panel.row_bytes, self._box_bytes)]
@@ -91,35 +98,46 @@ class Source:
         return self.address + (self.first_row + Int64(row)) * self.operand.row_bytes
 
 
-def _weights(layout: SharedLayout) -> list[Operand]:
-    problem = layout.problem
-    planes = zip(layout.weights, problem.weights.planes, strict=True)
+def weight_panels(problem: Problem, rows: int, depth: int, *, tma: bool) -> list[Panel | CopiedPanel]:
+    panels: list[Panel | CopiedPanel] = []
+    for plane in problem.weights.planes:
+        row_bytes, stored, start = (
+            plane.row_bytes(depth),
+            plane.row_bytes(problem.width),
+            panels[-1].end if panels else 0,
+        )
+        if tma and math.gcd(row_bytes, stored) % VECTOR_BYTES:
+            panels.append(CopiedPanel(start, rows, row_bytes, stored))
+        else:
+            panels.append(Panel(start, rows, row_bytes, plane.span or row_bytes))
+    return panels
+
+
+def _weights(problem: Problem, panels: Sequence[Panel | CopiedPanel]) -> list[Operand]:
+    planes = zip(panels, problem.weights.planes, strict=True)
     return [Operand(panel, plane.row_bytes(problem.width), problem.factors) for panel, plane in planes]
 
 
-def _x(layout: SharedLayout) -> Operand:
-    return Operand(layout.x, 2 * layout.problem.width)
-
-
-def tensor_maps(layout: SharedLayout, call: Arguments) -> tuple[tensor_map.TensorMap, ...]:
-    """Those of each matrix's planes, and then that of x."""
-    maps = [
+def weight_maps(problem: Problem, panels: Sequence[Panel | CopiedPanel], call: Arguments) -> list[tensor_map.TensorMap]:
+    """Matrix by matrix, for the planes that TMA loads, which come first."""
+    return [
         operand.tensor_map(address, matrix.outputs)
         for matrix in call.matrices
-        for operand, address in zip(_weights(layout), matrix.planes, strict=True)
+        for operand, address in zip(_weights(problem, panels), matrix.planes, strict=True)
+        if isinstance(operand.panel, Panel)
     ]
-    return tuple(maps if layout.x_is_resident else [*maps, _x(layout).tensor_map(call.x, call.rows)])
 
 
-def sources(layout: SharedLayout, call: Arguments, work: Work, maps: Sequence[Int64]) -> list[Source]:
-    weights, problem, found = _weights(layout), layout.problem, []
+def weight_sources(
+    problem: Problem, panels: Sequence[Panel | CopiedPanel], work: Work, maps: Sequence[Int64]
+) -> list[Source]:
+    mapped, found = sum(isinstance(panel, Panel) for panel in panels) if maps else 0, []
     for factor, matrix in enumerate(work.matrices):
-        for plane, (operand, address) in enumerate(zip(weights, matrix.planes, strict=True)):
-            of_plane = maps[plane : problem.matrices * len(weights) : len(weights)]
-            own = pick(work.index, of_plane[factor :: problem.factors]) if maps else None
+        for plane, (operand, address) in enumerate(zip(_weights(problem, panels), matrix.planes, strict=True)):
+            own = None
+            if plane < mapped:
+                own = pick(work.index, maps[plane : problem.matrices * mapped : mapped][factor :: problem.factors])
             found.append(
                 Source(operand, address, own, work.first_output, work.outputs, True, factor * operand.box_rows)
             )
-    if layout.x_is_resident:
-        return found
-    return [*found, Source(_x(layout), call.x, maps[-1] if maps else None, work.first_row, work.rows)]
+    return found

@@ -7,12 +7,17 @@ import torch
 from torch import Tensor
 
 from cute_kernels.core.operands import VECTOR_BYTES
+from cute_kernels.core.tile import ceil_div
 from cute_kernels.gemm import tuning
 from cute_kernels.gemm.kernel import ProductKernel
+from cute_kernels.gemm.many_rows import ManyRowsKernel
+from cute_kernels.gemm.many_rows import tuning as many_rows_tuning
+from cute_kernels.gemm.many_rows.stream_k import scratch_bytes
+from cute_kernels.gemm.panel import WORD_BYTES
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.reorder import ReorderKernel
-from cute_kernels.gemm.tile import STEP
-from cute_kernels.gemm.weights import Nvfp4, Plain, WeightFormat
+from cute_kernels.gemm.tile import SLAB, STEP
+from cute_kernels.gemm.weights import Fp4Format, Fp8, Mxfp4, Nvfp4, Plain, WeightFormat
 from cute_kernels.runtime import device
 from cute_kernels.runtime.steps import Steps
 
@@ -21,13 +26,19 @@ Matrices = Sequence[Sequence[Any]]
 _X = 0
 
 
-def _format(matrices: Matrices, inverse: bool = False) -> WeightFormat:
-    return Nvfp4(inverse) if matrices[0][0].dtype is torch.uint8 else Plain()
+def _format(matrix: Sequence[Any], inverse: bool = False) -> WeightFormat:
+    data, scales, global_scale, _ = matrix
+    if data.dtype is torch.uint8:
+        return Mxfp4() if global_scale is None else Nvfp4(inverse)
+    if data.dtype is not torch.float8_e4m3fn:
+        return Plain()
+    if scales.shape == tuple(ceil_div(size, STEP) for size in data.shape):
+        return Fp8("block")
+    return Fp8("channel" if scales.shape == (len(data), 1) else "tensor")
 
 
-def _suits_tma(weights: WeightFormat, width: int, device_index: int) -> bool:
-    is_aligned = all(plane.row_bytes(width) % VECTOR_BYTES == 0 for plane in weights.planes)
-    return device.architecture(device_index).is_hopper and width % STEP == 0 and is_aligned
+def _suits_tma(width: int, device_index: int) -> bool:
+    return device.architecture(device_index).is_hopper and width % SLAB == 0
 
 
 def _dtype(tensor: Tensor | None) -> torch.dtype | None:
@@ -35,19 +46,19 @@ def _dtype(tensor: Tensor | None) -> torch.dtype | None:
 
 
 def takes(x: Tensor, matrices: Matrices) -> bool:
-    weights, (*leading, width) = _format(matrices), x.shape
-    return (
-        x.itemsize == 2
-        and 2 * width % VECTOR_BYTES == 0
-        and len({_dtype(bias) for *_, bias in matrices}) == 1
-        and math.prod(leading) <= tuning.most_rows(weights, _suits_tma(weights, width, x.get_device()))
-    )
+    weights, (*leading, width) = _format(matrices[0]), x.shape
+    tma = _suits_tma(width, x.get_device())
+    if len({(_format(matrix), _dtype(matrix[-1])) for matrix in matrices}) > 1:
+        return False
+    if x.dtype is torch.float8_e4m3fn:
+        return tma and isinstance(weights, Fp4Format)
+    return x.itemsize == 2 and 2 * width % VECTOR_BYTES == 0 and math.prod(leading) <= tuning.most_rows(weights, tma)
 
 
 def takes_norm(x: Tensor, matrices: Matrices) -> bool:
-    weights, (*leading, width) = _format(matrices), x.shape
-    rows = tuning.tile_rows(weights, _suits_tma(weights, width, x.get_device()), math.prod(leading))
-    return rows <= tuning.MOST_NORM_ROWS and rows * width <= tuning.MOST_NORM_VALUES
+    weights, (*leading, width) = _format(matrices[0]), x.shape
+    rows = tuning.tile_rows(weights, _suits_tma(width, x.get_device()), math.prod(leading))
+    return x.itemsize == 2 and rows <= tuning.MOST_NORM_ROWS and rows * width <= tuning.MOST_NORM_VALUES
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,8 +72,15 @@ def _plan(
     device_index: int,
 ) -> Steps:
     """`count` tensors come, of which the first is x."""
-    steps, x, tma = Steps([True] * count, device_index), _X, _suits_tma(problem.weights, problem.width, device_index)
-    tile, pacing = tuning.choose(problem, rows, outputs, tma, device.multiprocessors(device_index), spreads)
+    steps, x, tma = Steps([True] * count, device_index), _X, _suits_tma(problem.width, device_index)
+    multiprocessors = device.multiprocessors(device_index)
+    if tma and many_rows_tuning.takes(problem, rows):
+        wide_tile, schedule = many_rows_tuning.choose(problem, rows, outputs, multiprocessors)
+        scratch = steps.scratch(scratch_bytes(wide_tile, schedule.clusters) // 4 if schedule.shared_tiles else 1)
+        program = ManyRowsKernel(steps.architecture, problem, wide_tile)
+        steps.add(program, (scratch, *range(count)), [rows, *outputs, *schedule, *scalars])
+        return steps
+    tile, pacing = tuning.choose(problem, rows, outputs, tma, multiprocessors, spreads)
     if tile.wgmma:
         x = steps.scratch(rows * problem.width // 2)
         steps.add(ReorderKernel(steps.architecture, problem.weights), (_X, x), [rows * problem.width // STEP])
@@ -73,7 +91,7 @@ def _plan(
 
 def _dense(tensor: Tensor) -> Tensor:
     """Contiguous, and as aligned as its rows' length allows, so that the layout cannot change the order of the sums."""
-    aligned = tensor.data_ptr() % math.gcd(tensor.shape[-1] * tensor.itemsize, VECTOR_BYTES) == 0
+    aligned = tensor.data_ptr() % max(math.gcd(tensor.shape[-1] * tensor.itemsize, VECTOR_BYTES), WORD_BYTES) == 0
     return tensor.contiguous() if aligned else tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -86,6 +104,7 @@ def launch(
     activation: str | None = None,
     residual: Tensor | None = None,
     spreads: bool = False,
+    x_scales: Tensor | None = None,
 ) -> device.Launch | None:
     """`norm` is a weight, eps and the weight's offset. A launch among other large ones gains if it `spreads`."""
     if y.numel() == 0:
@@ -93,8 +112,8 @@ def launch(
     (*leading, width), (norm_weight, *scalars) = x.shape, norm or (None, 0.0, 0.0)
     outputs = tuple(len(data) for data, *_ in matrices)
     problem = Problem(
-        _format(matrices, inverse),
-        x.dtype,
+        _format(matrices[0], inverse),
+        y.dtype,
         width,
         len(matrices),
         1 if any(each % 4 for each in outputs) else 4,
@@ -102,10 +121,12 @@ def launch(
         _dtype(norm_weight),
         activation,
         residual is not None,
+        x_scales is not None,
     )
     tensors = [_dense(x), y, *(_dense(each) for each in (norm_weight, residual) if each is not None)]
-    for *planes, global_scale, bias in matrices:
-        tensors += [_dense(plane) for plane in planes if plane is not None]
-        tensors += [each.contiguous() for each in (global_scale, bias) if each is not None]
+    tensors += [] if x_scales is None else [x_scales.contiguous()]
+    planes = len(problem.weights.planes)
+    for matrix in matrices:
+        tensors += [*map(_dense, matrix[:planes]), *(each.contiguous() for each in matrix[planes:] if each is not None)]
     steps = _plan(problem, math.prod(leading), outputs, tuple(scalars), spreads, len(tensors), x.get_device())
     return steps.run(tensors)

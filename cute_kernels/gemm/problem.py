@@ -22,6 +22,12 @@ class Problem:
     norm_dtype: torch.dtype | None = None
     activation: str | None = None
     has_residual: bool = False
+    # Whether x is E4M3, with a scale for each row. `dtype` is then that of y alone.
+    has_fp8_x: bool = False
+
+    @property
+    def x_bytes(self) -> int:
+        return 1 if self.has_fp8_x else 2
 
     @property
     def factors(self) -> int:
@@ -29,8 +35,9 @@ class Problem:
         return 2 if self.activation else 1
 
     def argument_types(self) -> list[Any]:
-        weights, optional = self.weights, (self.norm_dtype is not None) + self.has_residual
-        of_matrix = len(weights.planes) + weights.has_global_scale + (self.bias_dtype is not None)
+        weights, optional = self.weights, (self.norm_dtype is not None) + self.has_residual + self.has_fp8_x
+        scales = weights.has_step_scales + weights.has_global_scale
+        of_matrix = len(weights.planes) + scales + (self.bias_dtype is not None)
         return [Int64] * (3 + optional + self.matrices * (of_matrix + 1)) + [Int32] * 2 + [Float32] * 2
 
 
@@ -38,6 +45,7 @@ class Matrix(NamedTuple):
     """Addresses, and the number of rows."""
 
     planes: Sequence[Int64]
+    step_scales: Any
     global_scale: Any
     bias: Any
     outputs: Int64
@@ -57,9 +65,11 @@ class Arguments(NamedTuple):
     y: Int64
     norm_weight: Any
     residual: Any
+    x_scales: Any
     rows: Int64
     matrices: Sequence[Matrix]
-    pacing: Pacing
+    # Two numbers that the tuning chose for this launch. Each kernel names its own.
+    tuned: Sequence[Int32]
     eps: Float32
     weight_offset: Float32
 
@@ -71,8 +81,10 @@ class Arguments(NamedTuple):
         def take(*present: bool) -> list[Any]:
             return [next(rest) if each else None for each in present]
 
-        x, y, norm_weight, residual = take(True, True, problem.norm_dtype is not None, problem.has_residual)
-        of_matrix = [True] * len(weights.planes) + [weights.has_global_scale, problem.bias_dtype is not None]
-        addresses, rows = [take(*of_matrix) for _ in range(problem.matrices)], next(rest)
-        matrices = [Matrix(planes, global_scale, bias, next(rest)) for *planes, global_scale, bias in addresses]
-        return Arguments(x, y, norm_weight, residual, rows, matrices, Pacing(*take(True, True)), *rest)
+        x, y = take(True, True)
+        norm_weight, residual, x_scales = take(problem.norm_dtype is not None, problem.has_residual, problem.has_fp8_x)
+        optional = weights.has_step_scales, weights.has_global_scale, problem.bias_dtype is not None
+        addresses = [take(*[True] * len(weights.planes), *optional) for _ in range(problem.matrices)]
+        rows = next(rest)
+        matrices = [Matrix(planes, scales, scale, bias, next(rest)) for *planes, scales, scale, bias in addresses]
+        return Arguments(x, y, norm_weight, residual, x_scales, rows, matrices, take(True, True), *rest)

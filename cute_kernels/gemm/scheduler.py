@@ -26,7 +26,7 @@ class Work(NamedTuple):
     first_column: Int64
     columns: Int64
     # This CTA's place in its cluster.
-    k_rank: Int32
+    k_rank: Any = 0
 
 
 def _sections(problem: Problem, call: Arguments) -> list[Int64]:
@@ -34,16 +34,26 @@ def _sections(problem: Problem, call: Arguments) -> list[Int64]:
     return [matrix.outputs for matrix in call.matrices[:: problem.factors]]
 
 
+def column_tiles(problem: Problem, tile_outputs: int, call: Arguments) -> Int32:
+    columns = tile_outputs // problem.factors
+    return Int32(sum(Uint32(outputs + (columns - 1)) // columns for outputs in _sections(problem, call)))
+
+
 def grid_size(problem: Problem, tile: ProductTile, call: Arguments) -> Int32:
-    column_tiles = sum(ceil_div(outputs, tile.outputs // problem.factors) for outputs in _sections(problem, call))
-    return Int32(ceil_div(call.rows, tile.rows) * column_tiles * tile.split_k)
+    return Int32(ceil_div(call.rows, tile.rows)) * column_tiles(problem, tile.outputs, call) * tile.split_k
 
 
 def assign(problem: Problem, tile: ProductTile, call: Arguments) -> Work:
-    block, tile_columns = Uint32(cute.arch.block_idx()[0]), tile.outputs // problem.factors
+    block = Uint32(cute.arch.block_idx()[0])
     # CTAs that read the same weights run together, so that all but one find them in L2.
     cluster, row_tiles = block // tile.split_k, Uint32(call.rows + (tile.rows - 1)) // tile.rows
-    first_row, column_tile = Int64(cluster % row_tiles) * tile.rows, cluster // row_tiles
+    work = work_of(problem, (tile.rows, tile.outputs), call, cluster % row_tiles, cluster // row_tiles)
+    return work._replace(k_rank=Int32(block % tile.split_k))
+
+
+def work_of(problem: Problem, shape: tuple[int, int], call: Arguments, row_tile: Uint32, column_tile: Uint32) -> Work:
+    """`shape` is a tile's rows of x and of the weights."""
+    tile_rows, tile_columns, first_row = shape[0], shape[1] // problem.factors, Int64(row_tile) * shape[0]
     sections, matrices = _sections(problem, call), call.matrices
     tile_counts = [Uint32(outputs + (tile_columns - 1)) // tile_columns for outputs in sections[:-1]]
     first_tiles = list(itertools.accumulate(tile_counts, initial=Uint32(0)))
@@ -58,10 +68,9 @@ def assign(problem: Problem, tile: ProductTile, call: Arguments) -> Work:
         matrices,
         index,
         first_row,
-        Int32(cutlass.min(call.rows - first_row, tile.rows)),
+        Int32(cutlass.min(call.rows - first_row, tile_rows)),
         first_output,
         Int32(cutlass.min(matrices[0].outputs - first_output, tile_columns)),
         pick(index, first_columns) + first_output,
         columns,
-        Int32(block % tile.split_k),
     )

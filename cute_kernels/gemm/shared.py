@@ -5,7 +5,8 @@ from typing import Any
 
 from cute_kernels.core.tile import ceil_div
 from cute_kernels.core.tma import BARRIER_BYTES
-from cute_kernels.gemm.panel import LINE, Panel
+from cute_kernels.gemm.operands import weight_panels
+from cute_kernels.gemm.panel import LINE, CopiedPanel, Panel
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.tile import STEP, ProductTile
 
@@ -35,12 +36,8 @@ class SharedLayout:
         return ceil_div(self.problem.width, self.tile.depth)
 
     @property
-    def weights(self) -> list[Panel]:
-        panels: list[Panel] = []
-        for plane in self.problem.weights.planes:
-            row_bytes, start = plane.row_bytes(self.tile.depth), panels[-1].end if panels else 0
-            panels.append(Panel(start, self.tile.outputs, row_bytes, plane.span or row_bytes))
-        return panels
+    def weights(self) -> list[Panel | CopiedPanel]:
+        return weight_panels(self.problem, self.tile.outputs, self.tile.depth, tma=self.tile.tma)
 
     @property
     def x(self) -> Panel:

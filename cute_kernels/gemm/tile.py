@@ -6,6 +6,8 @@ from cute_kernels.core.tile import ceil_div
 
 # A warp's step along K. Each of a row's four threads takes 32 neighbouring values, in four vectors of eight.
 STEP, VECTORS = 128, 4
+# With many rows, a thread loads the codes and scales of this many values at a time.
+SLAB = 64
 # The rows of the weight and of x in one MMA.
 WEIGHT_ROWS, X_ROWS = 16, 8
 

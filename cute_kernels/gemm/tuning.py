@@ -1,6 +1,7 @@
 """Which tile takes a product, as `benchmarks.tuning` found on Hopper. The choice changes the order of the sums."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from cute_kernels.core.tile import ceil_div
 from cute_kernels.gemm.problem import Pacing, Problem
 from cute_kernels.gemm.shared import SharedLayout, room
 from cute_kernels.gemm.tile import ProductTile
-from cute_kernels.gemm.weights import Nvfp4, Plain, WeightFormat
+from cute_kernels.gemm.weights import Fp4Format, Fp8, Plain, WeightFormat
 
 # The first tile that keeps this share of the multiprocessors' time busy is taken, or else the one that comes nearest.
 _FULL_ENOUGH = 0.75
@@ -32,10 +33,17 @@ _SMALL = (
     _mma(2, 1, 4, 1, stages=4),
     _mma(1, 1, 8, 1, stages=3),
 )
+_FP8 = (_mma(1, 1, 4, 1, stages=4),)
+_FP8_WIDER = (
+    _mma(2, 7, 2, 1, stages=3),
+    _mma(3, 1, 4, 1, stages=3),
+    _mma(2, 1, 4, 1, stages=3),
+    _mma(1, 1, 8, 1, stages=2),
+)
 _PLAIN = (_mma(1, 1, 4, 1, stages=3),)
 # By format and by whether TMA loads, and then by the most rows of x. Without TMA they fit Ampere's 99 KiB.
 TILES: dict[tuple[type[WeightFormat], bool], dict[int, Sequence[ProductTile]]] = {
-    (Nvfp4, True): {
+    (Fp4Format, True): {
         1: _TINY,
         4: _TINY,
         8: _SMALL,
@@ -62,10 +70,16 @@ TILES: dict[tuple[type[WeightFormat], bool], dict[int, Sequence[ProductTile]]] =
             _wgmma(1, 4, 1, 2, stages=3, split_k=4),
         ),
     },
-    (Nvfp4, False): {
+    (Fp4Format, False): {
         1: (_mma(2, 2, 4, 1, stages=3), _mma(1, 1, 4, 1, stages=6)),
         16: (_mma(2, 4, 2, 1, stages=3), _mma(1, 2, 4, 1, stages=3)),
         32: (_mma(2, 4, 2, 1, stages=2), _mma(1, 2, 2, 1, stages=4)),
+    },
+    (Fp8, True): {1: _FP8, 4: _FP8, 8: _FP8_WIDER, 16: _FP8_WIDER, 32: _FP8_WIDER},
+    (Fp8, False): {
+        1: (_mma(1, 1, 4, 1, stages=4),),
+        16: (_mma(1, 2, 4, 1, stages=3),),
+        32: (_mma(1, 2, 2, 1, stages=3),),
     },
     (Plain, True): {1: _PLAIN, 4: _PLAIN, 16: (_mma(2, 1, 4, 1, stages=2),)},
     (Plain, False): {1: (_mma(1, 1, 4, 1, stages=3),), 16: (_mma(1, 2, 2, 1, stages=3),)},
@@ -84,7 +98,8 @@ _WIDE = (
 _OF_48, _OF_32, _OF_16 = (_mma(weight_tiles, 1, 8, 1, stages=4) for weight_tiles in (3, 2, 1))
 _SPREAD_PLAIN = _mma(1, 2, 4, 1, stages=3), _mma(1, 1, 4, 1, stages=3)
 SPREAD_TILES: dict[type[WeightFormat], dict[int, Sequence[ProductTile]]] = {
-    Nvfp4: {1: (*_WIDE, _OF_32, _OF_16, _OF_48)} | dict.fromkeys((4, 8, 16), (*_WIDE, _OF_48, _OF_32, _OF_16)),
+    Fp4Format: {1: (*_WIDE, _OF_32, _OF_16, _OF_48)} | dict.fromkeys((4, 8, 16), (*_WIDE, _OF_48, _OF_32, _OF_16)),
+    Fp8: dict.fromkeys((1, 4, 8, 16), (*_WIDE, _OF_48, _OF_32, _OF_16)),
     Plain: {1: _SPREAD_PLAIN, 4: _SPREAD_PLAIN, 16: (_mma(1, 2, 4, 1, stages=4), _mma(1, 1, 2, 1, stages=3))},
 }
 # From this K on, twice the warps gain more in the loop than they lose in adding up their sums.
@@ -101,13 +116,18 @@ _PREFETCHED_BYTES = 5_000_000
 _OPENING = 2
 
 
-def most_rows(weights: WeightFormat, tma: bool) -> int:
+def _kind(weights: WeightFormat) -> type[WeightFormat]:
+    """Formats of one size share their tiles."""
+    return Fp4Format if isinstance(weights, Fp4Format) else type(weights)
+
+
+def most_rows(weights: WeightFormat, tma: bool) -> float:
     """With more, cuBLAS is faster, even if the weight must first be decoded."""
-    return 16 if isinstance(weights, Plain) else 384 if tma else 96
+    return {Plain: 16, Fp8: 32, Fp4Format: math.inf if tma else 96}[_kind(weights)]
 
 
 def tile_rows(weights: WeightFormat, tma: bool, rows: int) -> int:
-    table = TILES[type(weights), tma]
+    table = TILES[_kind(weights), tma]
     return next((most for most in table if rows <= most), max(table))
 
 
@@ -160,7 +180,7 @@ def _pacing(problem: Problem, tile: ProductTile, outputs: Sequence[int]) -> Paci
 def choose(
     problem: Problem, rows: int, outputs: Sequence[int], tma: bool, multiprocessors: int, spreads: bool
 ) -> tuple[ProductTile, Pacing]:
-    kind, most = type(problem.weights), tile_rows(problem.weights, tma, rows)
+    kind, most = _kind(problem.weights), tile_rows(problem.weights, tma, rows)
 
     def merit(tile: ProductTile) -> float:
         return min(fullness(problem, replace(tile, rows=most), rows, outputs, multiprocessors), _FULL_ENOUGH)

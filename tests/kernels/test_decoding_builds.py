@@ -15,7 +15,7 @@ pytest.importorskip("cutlass")
 from compile_only import kernels_of
 
 from cute_kernels.gemm import tuning
-from cute_kernels.gemm.weights import Nvfp4, Plain
+from cute_kernels.gemm.weights import Fp4Format, Plain
 
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
 TARGETS = [
@@ -52,14 +52,14 @@ def attention_kernels(batch, group, tokens, head_dim, capability, dtype=BF16):
 def test_every_nvfp4_tile_has_a_path_that_the_gpu_tests_take():
     taken = {product_kernels(path)[-1].tile for path in PRODUCT_PATHS}
     for tma in (True, False):
-        table = tuning.TILES[Nvfp4, tma]
+        table = tuning.TILES[Fp4Format, tma]
         assert {replace(tile, rows=rows, tma=tma) for rows, tiles in table.items() for tile in tiles} <= taken
 
 
-@pytest.mark.parametrize("name, kind", [("nvfp4", Nvfp4), ("plain", Plain)])
+@pytest.mark.parametrize("name, kind", [("nvfp4", Fp4Format), ("plain", Plain)])
 def test_every_spread_tile_has_a_path_that_the_gpu_tests_take(name, kind):
     for rows, tiles in tuning.SPREAD_TILES[kind].items():
-        taken = [fused_kernels(kind is Nvfp4, rows, 4352, [each], 90)[-1].tile for each in SPREAD_OUTPUTS[name]]
+        taken = [fused_kernels(kind is Fp4Format, rows, 4352, [each], 90)[-1].tile for each in SPREAD_OUTPUTS[name]]
         assert {(each.outputs, each.depth) for each in tiles} == {(t.outputs, t.depth) for t in taken if t.resident}
 
 

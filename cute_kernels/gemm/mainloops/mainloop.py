@@ -1,9 +1,15 @@
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
+from cute_kernels.core import ptx
+from cute_kernels.core.control import pick
 from cute_kernels.core.numbers import ELEMENT_TYPES, fragment_of
+from cute_kernels.core.tile import ceil_div
+from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.shared import SharedLayout
 from cute_kernels.gemm.tile import STEP, WEIGHT_ROWS
 from cute_kernels.gemm.weights.format import Locate
@@ -11,12 +17,15 @@ from cute_kernels.runtime.device import Architecture
 
 # From one of a warp's weight tiles and one of a step's vectors to the two A fragments that they decode to.
 Fragments = Callable[[int, int], list[list[Uint32]]]
+# A C fragment for each weight tile and x tile.
+Sums = list[list[cute.Tensor]]
 
 
 class MainLoop:
-    """A consumer warp's place in the tile, and its accumulators: a C fragment for each weight tile and x tile."""
+    """A consumer warp's place in the tile, and its accumulators."""
 
-    def __init__(self, layout: SharedLayout, architecture: Architecture) -> None:
+    def __init__(self, layout: SharedLayout, architecture: Architecture, work: Work) -> None:
+        self._work = work
         self.layout, self.architecture, self.format = layout, architecture, layout.problem.weights
         self.tile = tile = layout.tile
         self.dtype: Any = ELEMENT_TYPES[layout.problem.dtype]
@@ -24,15 +33,35 @@ class MainLoop:
         warp = Uint32(cute.arch.make_warp_uniform(thread >> 5))
         self.warp_k, self.group, self.quarter = Int32(warp // tile.warps_n), thread >> 2 & 7, thread & 3
         self.output = Int32(warp % tile.warps_n) * (tile.weight_tiles * WEIGHT_ROWS) + self.format.row_of(self.group)
-        zeros = [Float32(0.0)] * 4
-        self.sums = [[fragment_of(zeros, Float32) for _ in range(tile.x_tiles)] for _ in range(tile.weight_tiles)]
+        self.sums = self._zeros()
 
-    def consume(self, weights: Int32, x: Int32) -> None:
-        """Add one stage. The arguments are the addresses from which its panels' places count."""
+    def _zeros(self) -> Sums:
+        zeros, tile = [Float32(0.0)] * 4, self.tile
+        return [[fragment_of(zeros, Float32) for _ in range(tile.x_tiles)] for _ in range(tile.weight_tiles)]
+
+    def consume(self, stage: Int32, weights: Int32, x: Int32) -> None:
+        """Add one stage. The addresses are those from which its panels' places count."""
         for start in range(0, self.tile.depth, self.tile.warps_k * STEP):
-            self._multiply(self._fragments(weights, start), x, start)
+            if not self.format.has_step_scales:
+                self._multiply(self.sums, self._fragments(weights, start), x, start)
+                continue
+            scales = self._step_scales(stage * (self.tile.depth // STEP) + start // STEP + self.warp_k)
+            self._multiply(of_step := self._zeros(), self._fragments(weights, start), x, start)
+            for weight_tile, (sums, more) in enumerate(zip(self.sums, of_step, strict=True)):
+                for (total, part), at in itertools.product(zip(sums, more, strict=True), range(4)):
+                    total[at] = ptx.fma(part[at], scales[2 * weight_tile + at // 2], total[at])
 
-    def _multiply(self, fragments: Fragments, x: Int32, start: int) -> None:
+    def _step_scales(self, step: Int32) -> list[Float32]:
+        """For each of this thread's rows. Past the weight's last row or step, any of its own scales will do."""
+        work, steps, scales = self._work, ceil_div(self.layout.problem.width, STEP), []
+        columns, addresses = self.tile.outputs // len(work.matrices), [each.step_scales for each in work.matrices]
+        for half in range(0, self.tile.weight_tiles * WEIGHT_ROWS, WEIGHT_ROWS // 2):
+            factor = Int32(self.output + half >= columns) if len(addresses) > 1 else 0
+            output = Int32(work.first_output) + cutlass.min(self.output + half - factor * columns, work.outputs - 1)
+            scales.append(self.format.step_scale(pick(factor, addresses), output, cutlass.min(step, steps - 1), steps))
+        return scales
+
+    def _multiply(self, sums: Sums, fragments: Fragments, x: Int32, start: int) -> None:
         raise NotImplementedError
 
     def _offset(self, step_bytes: int) -> Int32:

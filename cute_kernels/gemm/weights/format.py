@@ -2,14 +2,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from cutlass import Float32, Int32, Uint32
+from cutlass import Float32, Int32, Int64, Uint32
 
 from cute_kernels.gemm.tile import STEP
 from cute_kernels.runtime.device import Architecture
 
-# From a plane and a byte offset to the address in shared memory of this thread's 32 values of one row.
+# From a plane and a byte offset to the address in shared memory of this thread's values of one row.
 Locate = Callable[[int, int], Int32]
-# From one of those values' four vectors to its four pairs of 16-bit floats.
+# From one of the four vectors of those values to its words of an A fragment.
 Decode = Callable[[int], list[Uint32]]
 
 
@@ -30,6 +30,8 @@ class WeightFormat:
 
     planes: ClassVar[tuple[Plane, ...]]
     has_global_scale: ClassVar[bool] = False
+    # Whether each step's sums are multiplied by a scale, which is read where it is stored.
+    has_step_scales: ClassVar[bool] = False
     # The sums are multiplied by this, and then by the global scale.
     shortfall: ClassVar[float] = 1.0
 
@@ -38,6 +40,7 @@ class WeightFormat:
         return group
 
     def load(self, locate: Locate, dtype: Any, architecture: Architecture) -> Decode:
+        """A thread's 32 neighbouring values, each vector as four pairs of 16-bit floats."""
         raise NotImplementedError
 
     def in_order(self, pairs: Sequence[Uint32]) -> list[Uint32]:
@@ -46,3 +49,6 @@ class WeightFormat:
 
     def multiplier(self, global_scale: Float32) -> Float32:
         return global_scale
+
+    def step_scale(self, scales: Int64, output: Int32, step: Int32, steps: int) -> Float32:
+        raise NotImplementedError

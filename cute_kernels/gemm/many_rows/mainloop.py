@@ -1,0 +1,148 @@
+"""A consumer warp decodes its rows of the weight into A fragments, while the wgmmas before them run.
+
+A thread has two rows of each weight tile. They are neighbours, so that their results make one word of y. With a gated
+activation, half of a thread's rows are the gate's, and the others are the same outputs of the second matrix.
+"""
+
+import functools
+import itertools
+from typing import Any, cast
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from cute_kernels.core import mma, ptx, tma
+from cute_kernels.core.control import repeat, when
+from cute_kernels.core.numbers import ELEMENT_TYPES, fragment_of
+from cute_kernels.gemm.many_rows.ring import Cursor, Ring
+from cute_kernels.gemm.many_rows.scheduler import Segment
+from cute_kernels.gemm.many_rows.tile import DEPTH, WARPGROUP, RingLayout
+from cute_kernels.gemm.panel import LINE
+from cute_kernels.gemm.scheduler import Work
+from cute_kernels.gemm.tile import SLAB
+from cute_kernels.gemm.weights import Fp4Format
+from cute_kernels.gemm.weights.format import Decode
+from cute_kernels.gemm.weights.fp4 import ENTRY_BYTES
+from cute_kernels.runtime.device import Architecture
+
+# One wgmma takes this much of each row of x.
+_WGMMA_BYTES = 32
+
+
+class MainLoop:
+    def __init__(self, layout: RingLayout, architecture: Architecture, shared: Int32, weights: Ring, x: Ring) -> None:
+        self.layout, self._architecture, self._table = layout, architecture, shared
+        self.tile, self.problem = tile, problem = layout.tile, layout.problem
+        self._format, self._dtype = cast(Fp4Format, problem.weights), ELEMENT_TYPES[problem.dtype]
+        self._weights, self._x, self._x_in_use = Cursor(weights), Cursor(x), Cursor(x)
+        thread = cute.arch.thread_idx()[0]
+        self.warp, self.lane, self.quarter = cute.arch.make_warp_uniform(thread >> 5), thread & 31, thread & 3
+
+        per_matrix = 2 * tile.weight_tiles // problem.factors
+        self.neighbours = min(per_matrix, 2)
+        self.output = self.warp * (8 * per_matrix) + (thread >> 2 & 7) * self.neighbours
+        # The shuffle keeps the assembler from working this out anew for every load.
+        self._codes = cute.arch.shuffle_sync(layout.weights[0].place(self.output, 0), self.lane)
+        self._first_descriptor = mma.descriptor(x.start)
+        offsets = [16 * (at // 2) + at % 2 for at in range(per_matrix)]
+        # For each of a thread's rows: its matrix, and how far it lies from `output`.
+        self.rows = list(itertools.product(range(problem.factors), offsets))
+        zeros = [Float32(0.0)] * 4
+        self.sums = [[fragment_of(zeros, Float32) for _ in range(tile.x_tiles)] for _ in range(tile.weight_tiles)]
+
+    def sum_of(self, row: int, x_tile: int, odd: int) -> Float32:
+        """For the row `8 * x_tile + 2 * quarter + odd` of x."""
+        return self.sums[row // 2][x_tile][2 * (row % 2) + odd]
+
+    def run(self, segment: Segment, is_first: Any) -> list[Any]:
+        """Return what the sums of each of the thread's rows must be multiplied by."""
+        entries, factors = zip(*(self._row(segment.work, *row) for row in self.rows), strict=True)
+        tables = [self._table + entry * ENTRY_BYTES for entry in entries]
+        for fragment in itertools.chain(*self.sums):
+            fragment.fill(0.0)
+        if self.tile.lead:
+            when(is_first & (self.warp >= 4), lambda: ptx.barrier_of(self.tile.warpgroups * WARPGROUP))
+
+        def consume(stage: Int32) -> None:
+            self._consume(tables, stage > segment.first_stage, is_first & (stage == segment.first_stage))
+
+        repeat(segment.first_stage, segment.end_stage, 1, consume)
+        mma.finish_wgmma(list(itertools.chain(*self.sums)))
+        for group in range(-self.tile.pending, 0):
+            when(self._ends_x_stage(group), self._release_x)
+        return list(factors)
+
+    def _row(self, work: Work, factor: int, offset: int) -> tuple[Any, Any]:
+        if not self.problem.has_fp8_x:
+            return 0, self._format.shortfall
+        matrix, width = work.matrices[factor], self.problem.width
+        row = cutlass.min(work.first_output + Int64(self.output + offset), matrix.outputs - 1)
+        return self._format.fp8_row(matrix.planes[1] + row * (width // self._format.block), width, self.quarter)
+
+    @property
+    def _wgmmas_a_slab(self) -> int:
+        return SLAB * self.problem.x_bytes // _WGMMA_BYTES
+
+    def _ends_x_stage(self, group: int) -> bool:
+        wgmmas = self.layout.x.row_bytes // _WGMMA_BYTES * self.tile.weight_tiles
+        return (group + 1) * self.tile.group % wgmmas == 0
+
+    def _release_x(self) -> None:
+        empty, ctas = self._x_in_use.empty, self.tile.cluster
+        when(self.lane < ctas, lambda: tma.arrive(empty) if ctas == 1 else tma.arrive_in_cluster(empty, self.lane))
+        self._x_in_use.advance()
+
+    def _load(self, tables: list[Int32], slab: int, row: int) -> Decode:
+        factor, offset = self.rows[row]
+        more_rows = offset + factor * self.tile.outputs // 2
+
+        def locate(index: int, more_bytes: int) -> Int32:
+            more_bytes += self._format.planes[index].row_bytes(slab * SLAB)
+            panel, slot, within = self.layout.weights[index], self._weights.slot, more_rows % 8
+            if index > 0:
+                return slot + panel.place(self.output, 0, more_rows, more_bytes)
+            # The swizzle is an exclusive or, and so is adding the bits that `output` lacks.
+            return (slot + self._codes ^ panel.place(within, more_bytes)) + (more_rows - within) * LINE
+
+        if self.problem.has_fp8_x:
+            return self._format.load_fp8_slab(locate, self.quarter, tables[row])
+        return self._format.load_slab(locate, self.quarter, self._dtype, self._architecture)
+
+    def _consume(self, tables: list[Int32], continues: Any, opens: Any) -> None:
+        """One stage of the weight. Its last wgmmas are still running at the end."""
+        tile, x, per_slab = self.tile, self.layout.x, self._wgmmas_a_slab
+        pieces = list(itertools.product(range(DEPTH // SLAB), range(tile.weight_tiles)))
+        wgmmas = list(itertools.product(range(len(pieces)), range(per_slab)))
+
+        @functools.cache
+        def loaded(piece: int) -> list[Decode]:
+            slab, weight_tile = pieces[piece]
+            return [self._load(tables, slab, 2 * weight_tile + half) for half in (0, 1)]
+
+        self._weights.await_full()
+        for group, first in enumerate(range(0, len(wgmmas), tile.group)):
+            members, products = wgmmas[first : first + tile.group], []
+            fragments = [
+                list(zip(*(decode(index) for decode in loaded(piece)), strict=True)) for piece, index in members
+            ]
+            # The next group's codes are on their way while this one waits for the tensor cores.
+            for piece, _ in wgmmas[first + tile.group : first + 2 * tile.group]:
+                loaded(piece)
+            when(self._ends_x_stage(group - 1), self._x.await_full)
+            descriptor = self._first_descriptor + self._x.stage * (x.size // 16)
+            for (piece, index), halves in zip(members, fragments, strict=True):
+                slab, weight_tile = pieces[piece]
+                offset = x.unswizzled(0, (slab * per_slab + index) * _WGMMA_BYTES % x.row_bytes)
+                products.append(
+                    mma.Product(self.sums[weight_tile], [*halves[0], *halves[1]], descriptor + offset // 16)
+                )
+            mma.start_wgmmas(products, "e4m3" if self.problem.has_fp8_x else ptx.HALVES[self._dtype])
+            when(self._ends_x_stage(group), self._x.advance)
+            if first + tile.group == len(wgmmas):
+                when(self.lane == 0, lambda: tma.arrive(self._weights.empty))
+                self._weights.advance()
+            if group + 1 == tile.lead:
+                when(opens & (self.warp < 4), lambda: ptx.arrive_at_barrier_of(tile.warpgroups * WARPGROUP))
+            mma.await_wgmmas(tile.pending)
+            if self._ends_x_stage(group - tile.pending):
+                when(group >= tile.pending or continues, self._release_x)

@@ -1,0 +1,76 @@
+"""The producer warpgroup: one warp asks for the weight's stages, and one thread of another for those of x."""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Int32, Int64
+from cutlass.experimental.cuda import tensor_map
+
+from cute_kernels.core import tma
+from cute_kernels.core.control import repeat, when
+from cute_kernels.gemm import operands, staging
+from cute_kernels.gemm.many_rows.ring import Cursor, Ring
+from cute_kernels.gemm.many_rows.scheduler import Scheduler, Segment
+from cute_kernels.gemm.many_rows.tile import RingLayout
+from cute_kernels.gemm.panel import LINE, Panel
+from cute_kernels.gemm.problem import Arguments
+
+
+def _x(layout: RingLayout) -> operands.Operand:
+    """A CTA's part of one line of the tile's rows."""
+    tile, problem = layout.tile, layout.problem
+    return operands.Operand(Panel(0, tile.rows, LINE, LINE), problem.x_bytes * problem.width, tile.cluster)
+
+
+def tensor_maps(layout: RingLayout, call: Arguments) -> tuple[tensor_map.TensorMap, ...]:
+    return *operands.weight_maps(layout.problem, layout.weights, call), _x(layout).tensor_map(call.x, call.rows)
+
+
+class Producer:
+    def __init__(self, layout: RingLayout, scheduler: Scheduler, maps: Sequence[Int64]) -> None:
+        self._layout, self._scheduler, self._maps = layout, scheduler, maps
+
+    def _weights(self, segment: Segment) -> list[operands.Source]:
+        return operands.weight_sources(self._layout.problem, self._layout.weights, segment.work, self._maps)
+
+    def prefetch(self) -> None:
+        def first_stages() -> None:
+            segment = self._scheduler.segment(Int32(0))
+            stages = cutlass.min(segment.end_stage - segment.first_stage, self._layout.tile.weight_stages)
+            staging.prefetch(self._weights(segment), segment.first_stage, stages)
+
+        tma.prefetch_map(self._maps[-1])
+        when(self._scheduler.count > 0, first_stages)
+
+    def load_weights(self, ring: Ring) -> None:
+        cursor = Cursor(ring)
+
+        def load(_: Int32, segment: Segment) -> None:
+            sources = self._weights(segment)
+
+            def request(stage: Int32) -> None:
+                cursor.await_empty()
+                staging.request(sources, stage, cursor.slot, cursor.full, once=False)
+                cursor.advance()
+
+            repeat(segment.first_stage, segment.end_stage, 1, request)
+
+        self._scheduler.each_segment(load)
+
+    def load_x(self, ring: Ring) -> None:
+        layout, cursor, part = self._layout, Cursor(ring), _x(self._layout)
+        tile, first_row = layout.tile, self._scheduler.rank * part.box_rows
+
+        def load(_: Int32, segment: Segment) -> None:
+            def request(turn: Int32) -> None:
+                cursor.await_empty()
+                tma.arrive_expecting(cursor.full, layout.x.size)
+                for line in range(tile.x_lines):
+                    ((_, corner),) = part.boxes(segment.work.first_row + first_row, turn * tile.x_lines + line)
+                    target = cursor.slot + layout.x.unswizzled(first_row, line * LINE)
+                    tma.copy_box(target, self._maps[-1], corner, cursor.full, once=False, ctas=tile.cluster)
+                cursor.advance()
+
+            repeat(segment.first_stage * layout.x_turns, segment.end_stage * layout.x_turns, 1, request)
+
+        when(tma.is_elected(), lambda: self._scheduler.each_segment(load))

@@ -1,0 +1,105 @@
+"""A CTA's share of a product, and its shared memory."""
+
+from dataclasses import dataclass
+
+from cute_kernels.core.tile import ceil_div
+from cute_kernels.core.tma import BARRIER_BYTES
+from cute_kernels.gemm.operands import weight_panels
+from cute_kernels.gemm.panel import LINE, CopiedPanel, Panel
+from cute_kernels.gemm.problem import Problem
+from cute_kernels.gemm.shared import room
+from cute_kernels.gemm.tile import WEIGHT_ROWS, X_ROWS
+from cute_kernels.gemm.weights.fp4 import ENTRY_BYTES, TABLE_ENTRIES
+
+WARPGROUP = 128
+# The values in one line of codes, which is a stage of the weight.
+DEPTH = 2 * LINE
+_MOST_X_STAGES = 12
+
+
+@dataclass(frozen=True)
+class WideTile:
+    """Each consumer warp multiplies `rows` rows of x by `weight_tiles` MMA tiles of the weight."""
+
+    rows: int
+    warpgroups: int = 2
+    weight_tiles: int = 1
+    weight_stages: int = 3
+    # How many lines of each row a stage of x holds.
+    x_lines: int = 1
+    # The CTAs of a cluster take the same rows of x, and each loads its part for all.
+    cluster: int = 1
+    # wgmmas start in groups of this many, and a warp decodes the next group while `pending` groups run.
+    group: int = 4
+    pending: int = 1
+    # The first warpgroup starts this many groups ahead, so that one multiplies while the other stores.
+    lead: int = 0
+
+    @property
+    def warps(self) -> int:
+        return 4 * self.warpgroups
+
+    @property
+    def outputs(self) -> int:
+        return self.warps * self.weight_tiles * WEIGHT_ROWS
+
+    @property
+    def x_tiles(self) -> int:
+        return self.rows // X_ROWS
+
+    @property
+    def threads(self) -> int:
+        return (self.warpgroups + 1) * WARPGROUP
+
+
+@dataclass(frozen=True)
+class RingLayout:
+    """The table for FP8, the weight's stages, as many stages of x as fit, and the barriers.
+
+    The two have a ring each, since the weight is long in coming and small, and x is in L2 and large.
+    """
+
+    problem: Problem
+    tile: WideTile
+
+    @property
+    def k_stages(self) -> int:
+        return ceil_div(self.problem.width, DEPTH)
+
+    @property
+    def weights(self) -> list[Panel | CopiedPanel]:
+        return weight_panels(self.problem, self.tile.outputs, DEPTH, tma=True)
+
+    @property
+    def x(self) -> Panel:
+        return Panel(0, self.tile.rows, self.tile.x_lines * LINE, LINE)
+
+    @property
+    def x_turns(self) -> int:
+        """The stages of x to one of the weight."""
+        return DEPTH * self.problem.x_bytes // self.x.row_bytes
+
+    @property
+    def weight_ring(self) -> int:
+        return self.problem.has_fp8_x * TABLE_ENTRIES * ENTRY_BYTES
+
+    @property
+    def x_ring(self) -> int:
+        return self.weight_ring + self.tile.weight_stages * self.weights[-1].end
+
+    @property
+    def x_stages(self) -> int:
+        barriers = 2 * BARRIER_BYTES * (self.tile.weight_stages + _MOST_X_STAGES)
+        return min((room(1) - self.x_ring - barriers) // self.x.size, _MOST_X_STAGES)
+
+    @property
+    def weight_barriers(self) -> int:
+        return self.x_ring + self.x_stages * self.x.size
+
+    @property
+    def x_barriers(self) -> int:
+        return self.weight_barriers + 2 * BARRIER_BYTES * self.tile.weight_stages
+
+    @property
+    def size(self) -> int:
+        return self.x_barriers + 2 * BARRIER_BYTES * self.x_stages

@@ -1,0 +1,45 @@
+"""E4M3 codes become 16-bit floats exactly. Their fp32 scales would not, so those multiply each step's sums."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, Uint32
+
+from cute_kernels.core import ptx
+from cute_kernels.core.tile import load_vector
+from cute_kernels.formats.float8 import E4M3
+from cute_kernels.gemm.panel import LINE
+from cute_kernels.gemm.tile import STEP
+from cute_kernels.gemm.weights.format import Decode, Locate, Plane, WeightFormat
+from cute_kernels.runtime.device import Architecture
+
+
+def e4m3_pair(two_bytes: Uint32, dtype: Any, architecture: Architecture) -> Uint32:
+    if architecture.converts_fp8:
+        return ptx.unpack_e4m3(two_bytes, dtype)
+    low, high = E4M3.decode(two_bytes, 2)
+    return ptx.pack_pair(low, high, dtype)
+
+
+@dataclass(frozen=True)
+class Fp8(WeightFormat):
+    # What shares a scale: a "block" of a step's length each way, a "channel", or the "tensor".
+    scaled_by: str = "block"
+
+    planes = (Plane(STEP, LINE),)
+    has_step_scales = True
+
+    def load(self, locate: Locate, dtype: Any, architecture: Architecture) -> Decode:
+        codes = [word for at in (0, 16) for word in ptx.load_shared(locate(0, at), 16)]
+        return lambda vector: [
+            e4m3_pair(word >> shift, dtype, architecture)
+            for word in codes[2 * vector : 2 * vector + 2]
+            for shift in (0, 16)
+        ]
+
+    def step_scale(self, scales: Int64, output: Int32, step: Int32, steps: int) -> Float32:
+        if self.scaled_by == "block":
+            scales += 4 * Int64(Int32(Uint32(output) // STEP) * steps + step)
+        elif self.scaled_by == "channel":
+            scales += 4 * Int64(output)
+        return load_vector(Float32, scales, 1)[0]
