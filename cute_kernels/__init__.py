@@ -1,5 +1,29 @@
 """The CuTe DSL kernels behind `torch_blockops`. Internal: they trust their caller to have checked the arguments."""
 
-from cute_kernels import attention, gemm, normalize, pool, qk_norm_rope, quantize, rope, rowwise, sampling, sweep
+from cute_kernels import (
+    attention,
+    experts,
+    gemm,
+    normalize,
+    pool,
+    qk_norm_rope,
+    quantize,
+    rope,
+    rowwise,
+    sampling,
+    sweep,
+)
 
-__all__ = ["attention", "gemm", "normalize", "pool", "qk_norm_rope", "quantize", "rope", "rowwise", "sampling", "sweep"]
+__all__ = [
+    "attention",
+    "experts",
+    "gemm",
+    "normalize",
+    "pool",
+    "qk_norm_rope",
+    "quantize",
+    "rope",
+    "rowwise",
+    "sampling",
+    "sweep",
+]

@@ -205,6 +205,11 @@ def store_shared(address: Int32, word: Uint32, size: int = 4) -> None:
     effect(text if size > 4 else f"st.shared.b{8 * size} [$0], $1;", address, word)
 
 
+def count_in_shared(address: Int32) -> Int32:
+    """Add one, atomically, and return what was there."""
+    return several(Int32, 1, "atom.shared.add.u32 $0, [$1], 1;", address, in_order=True)[0]
+
+
 def in_block_of_cluster(address: Int32, rank: Int32 | int) -> Int32:
     """The same place in another block's shared memory. Needs sm_90."""
     return _instruction(Int32, "mapa.shared::cluster.u32 $0, $1, $2;", address, Int32(rank))
@@ -234,9 +239,13 @@ def unpack_e4m3(word: Uint32, dtype: Any) -> Uint32:
     pair = _instruction(Uint32, "{ .reg .b16 lo; cvt.u16.u32 lo, $1; cvt.rn.f16x2.e4m3x2 $0, lo; }", word)
     if dtype is cutlass.Float16:
         return pair
-    text = "{ .reg .b16 lo, hi; mov.b32 {lo, hi}, $2; cvt.f32.f16 $0, lo; cvt.f32.f16 $1, hi; }"
-    low, high = several(Float32, 2, text, pair)
+    low, high = widen_fp16_pair(pair)
     return pack_pair(low, high, dtype)
+
+
+def widen_fp16_pair(pair: Uint32) -> list[Float32]:
+    text = "{ .reg .b16 lo, hi; mov.b32 {lo, hi}, $2; cvt.f32.f16 $0, lo; cvt.f32.f16 $1, hi; }"
+    return several(Float32, 2, text, pair)
 
 
 def scale_pair(pair: Uint32, factors: Uint32, half: int, dtype: Any) -> Uint32:

@@ -22,7 +22,12 @@ def activated(problem: Problem, products: Sequence[Float32]) -> Float32:
     if problem.activation is None:
         return products[0]
     gate, up = products
-    return gate * _SIGMOIDS[problem.activation](gate, ELEMENT_TYPES[problem.dtype]) * up
+    dtype = ELEMENT_TYPES[problem.dtype]
+    if isinstance(problem.activation, str):
+        return gate * _SIGMOIDS[problem.activation](gate, dtype) * up
+    _, slope, limit = problem.activation
+    gate, up = (-ptx.larger(-each, -limit, spread_nan=True) for each in (gate, up))
+    return gate * sigmoid_of(gate * slope, dtype) * (ptx.larger(up, -limit, spread_nan=True) + 1.0)
 
 
 class _Task(NamedTuple):

@@ -109,7 +109,7 @@ def weight_panels(problem: Problem, rows: int, depth: int, *, tma: bool) -> list
         if tma and math.gcd(row_bytes, stored) % VECTOR_BYTES:
             panels.append(CopiedPanel(start, rows, row_bytes, stored))
         else:
-            panels.append(Panel(start, rows, row_bytes, plane.span or row_bytes))
+            panels.append(Panel(start, rows, row_bytes, min(plane.span or row_bytes, row_bytes)))
     return panels
 
 
@@ -120,8 +120,9 @@ def _weights(problem: Problem, panels: Sequence[Panel | CopiedPanel]) -> list[Op
 
 def weight_maps(problem: Problem, panels: Sequence[Panel | CopiedPanel], call: Arguments) -> list[tensor_map.TensorMap]:
     """Matrix by matrix, for the planes that TMA loads, which come first."""
+    depth = 1 if problem.stack is None else Int64(call.experts - 1) * problem.stack.pitch + 1
     return [
-        operand.tensor_map(address, matrix.outputs)
+        operand.tensor_map(address, matrix.outputs * depth)
         for matrix in call.matrices
         for operand, address in zip(_weights(problem, panels), matrix.planes, strict=True)
         if isinstance(operand.panel, Panel)
@@ -137,7 +138,6 @@ def weight_sources(
             own = None
             if plane < mapped:
                 own = pick(work.index, maps[plane : problem.matrices * mapped : mapped][factor :: problem.factors])
-            found.append(
-                Source(operand, address, own, work.first_output, work.outputs, True, factor * operand.box_rows)
-            )
+            first_row = work.expert_row + work.first_output
+            found.append(Source(operand, address, own, first_row, work.outputs, True, factor * operand.box_rows))
     return found

@@ -26,7 +26,7 @@ Matrices = Sequence[Sequence[Any]]
 _X = 0
 
 
-def _format(matrix: Sequence[Any], inverse: bool = False) -> WeightFormat:
+def format_of(matrix: Sequence[Any], inverse: bool = False) -> WeightFormat:
     data, scales, global_scale, _ = matrix
     if data.dtype is torch.uint8:
         return Mxfp4() if global_scale is None else Nvfp4(inverse)
@@ -37,7 +37,7 @@ def _format(matrix: Sequence[Any], inverse: bool = False) -> WeightFormat:
     return Fp8("channel" if scales.shape == (len(data), 1) else "tensor")
 
 
-def _suits_tma(width: int, device_index: int) -> bool:
+def suits_tma(width: int, device_index: int) -> bool:
     return device.architecture(device_index).is_hopper and width % SLAB == 0
 
 
@@ -46,9 +46,9 @@ def _dtype(tensor: Tensor | None) -> torch.dtype | None:
 
 
 def takes(x: Tensor, matrices: Matrices) -> bool:
-    weights, (*leading, width) = _format(matrices[0]), x.shape
-    tma = _suits_tma(width, x.get_device())
-    if len({(_format(matrix), _dtype(matrix[-1])) for matrix in matrices}) > 1:
+    weights, (*leading, width) = format_of(matrices[0]), x.shape
+    tma = suits_tma(width, x.get_device())
+    if len({(format_of(matrix), _dtype(matrix[-1])) for matrix in matrices}) > 1:
         return False
     if x.dtype is torch.float8_e4m3fn:
         return tma and isinstance(weights, Fp4Format)
@@ -56,8 +56,8 @@ def takes(x: Tensor, matrices: Matrices) -> bool:
 
 
 def takes_norm(x: Tensor, matrices: Matrices) -> bool:
-    weights, (*leading, width) = _format(matrices[0]), x.shape
-    rows = tuning.tile_rows(weights, _suits_tma(width, x.get_device()), math.prod(leading))
+    weights, (*leading, width) = format_of(matrices[0]), x.shape
+    rows = tuning.tile_rows(weights, suits_tma(width, x.get_device()), math.prod(leading))
     return x.itemsize == 2 and rows <= tuning.MOST_NORM_ROWS and rows * width <= tuning.MOST_NORM_VALUES
 
 
@@ -72,7 +72,7 @@ def _plan(
     device_index: int,
 ) -> Steps:
     """`count` tensors come, of which the first is x."""
-    steps, x, tma = Steps([True] * count, device_index), _X, _suits_tma(problem.width, device_index)
+    steps, x, tma = Steps([True] * count, device_index), _X, suits_tma(problem.width, device_index)
     multiprocessors = device.multiprocessors(device_index)
     if tma and many_rows_tuning.takes(problem, rows):
         wide_tile, schedule = many_rows_tuning.choose(problem, rows, outputs, multiprocessors)
@@ -112,7 +112,7 @@ def launch(
     (*leading, width), (norm_weight, *scalars) = x.shape, norm or (None, 0.0, 0.0)
     outputs = tuple(len(data) for data, *_ in matrices)
     problem = Problem(
-        _format(matrices[0], inverse),
+        format_of(matrices[0], inverse),
         y.dtype,
         width,
         len(matrices),

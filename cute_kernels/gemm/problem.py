@@ -9,6 +9,21 @@ from cutlass import Float32, Int32, Int64
 
 from cute_kernels.gemm.weights import WeightFormat
 
+# "swiglu", "geglu", or "clamped_swiglu" with the sigmoid's slope and the limit.
+Activation = str | tuple[str, float, float]
+
+
+class Stack(NamedTuple):
+    """How the matrices of a grouped product lie, and how its rows find theirs."""
+
+    # From one expert to the next, in matrices and in biases. It is 2 where gate and up share a tensor.
+    pitch: int = 1
+    bias_pitch: int = 1
+    bias_stride: int = 1
+    # Of the index of experts, if the rows are not sorted. This many picks in a row then read one row of x.
+    index_dtype: torch.dtype | None = None
+    picks_a_row: int = 1
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -20,10 +35,12 @@ class Problem:
     vector: int = 4
     bias_dtype: torch.dtype | None = None
     norm_dtype: torch.dtype | None = None
-    activation: str | None = None
+    activation: Activation | None = None
     has_residual: bool = False
     # Whether x is E4M3, with a scale for each row. `dtype` is then that of y alone.
     has_fp8_x: bool = False
+    # A `Stack`, or None for a dense product.
+    stack: Any = None
 
     @property
     def x_bytes(self) -> int:
@@ -35,10 +52,12 @@ class Problem:
         return 2 if self.activation else 1
 
     def argument_types(self) -> list[Any]:
-        weights, optional = self.weights, (self.norm_dtype is not None) + self.has_residual + self.has_fp8_x
+        weights, is_grouped = self.weights, self.stack is not None
+        optional = (self.norm_dtype is not None) + self.has_residual + self.has_fp8_x + is_grouped
         scales = weights.has_step_scales + weights.has_global_scale
         of_matrix = len(weights.planes) + scales + (self.bias_dtype is not None)
-        return [Int64] * (3 + optional + self.matrices * (of_matrix + 1)) + [Int32] * 2 + [Float32] * 2
+        wide = [Int64] * (3 + optional + self.matrices * (of_matrix + 1))
+        return wide + [Int32] * 2 + [Float32] * 2 + [Int32] * is_grouped
 
 
 class Matrix(NamedTuple):
@@ -66,12 +85,14 @@ class Arguments(NamedTuple):
     norm_weight: Any
     residual: Any
     x_scales: Any
+    groups: Any
     rows: Int64
     matrices: Sequence[Matrix]
     # Two numbers that the tuning chose for this launch. Each kernel names its own.
     tuned: Sequence[Int32]
     eps: Float32
     weight_offset: Float32
+    experts: Any = None
 
     @staticmethod
     def of(problem: Problem, arguments: Sequence[Any]) -> "Arguments":
@@ -83,8 +104,9 @@ class Arguments(NamedTuple):
 
         x, y = take(True, True)
         norm_weight, residual, x_scales = take(problem.norm_dtype is not None, problem.has_residual, problem.has_fp8_x)
+        (groups,) = take(problem.stack is not None)
         optional = weights.has_step_scales, weights.has_global_scale, problem.bias_dtype is not None
         addresses = [take(*[True] * len(weights.planes), *optional) for _ in range(problem.matrices)]
         rows = next(rest)
         matrices = [Matrix(planes, scales, scale, bias, next(rest)) for *planes, scales, scale, bias in addresses]
-        return Arguments(x, y, norm_weight, residual, x_scales, rows, matrices, take(True, True), *rest)
+        return Arguments(x, y, norm_weight, residual, x_scales, groups, rows, matrices, take(True, True), *rest)

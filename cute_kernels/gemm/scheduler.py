@@ -25,6 +25,9 @@ class Work(NamedTuple):
     # Where the tile begins in a row of y, and that row's length.
     first_column: Int64
     columns: Int64
+    # The first row of x, which only a grouped product tells from that of y, and its expert's first in the stack.
+    x_row: Int64
+    expert_row: Any = 0
     # This CTA's place in its cluster.
     k_rank: Any = 0
 
@@ -73,4 +76,5 @@ def work_of(problem: Problem, shape: tuple[int, int], call: Arguments, row_tile:
         Int32(cutlass.min(matrices[0].outputs - first_output, tile_columns)),
         pick(index, first_columns) + first_output,
         columns,
+        first_row,
     )

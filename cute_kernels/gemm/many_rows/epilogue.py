@@ -10,7 +10,7 @@ from cute_kernels.core.numbers import ELEMENT_TYPES, narrow, widen
 from cute_kernels.core.tile import load_vector, store_vector
 from cute_kernels.gemm.epilogues import activated
 from cute_kernels.gemm.many_rows.mainloop import MainLoop
-from cute_kernels.gemm.problem import Arguments
+from cute_kernels.gemm.problem import Arguments, Stack
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.tile import X_ROWS
 
@@ -29,9 +29,10 @@ class Epilogue:
         ]
         self._biases, self._x_scales = [], []
         if problem.bias_dtype is not None:
-            dtype, size = ELEMENT_TYPES[problem.bias_dtype], problem.bias_dtype.itemsize
+            dtype = ELEMENT_TYPES[problem.bias_dtype]
+            stride = problem.bias_dtype.itemsize * (problem.stack or Stack()).bias_stride
             for factor, offset in loop.rows:
-                address = work.matrices[factor].bias + (work.first_output + Int64(loop.output + offset)) * size
+                address = work.matrices[factor].bias + (work.first_output + Int64(loop.output + offset)) * stride
                 self._biases.append(load_vector(dtype, address, 1, loop.output + offset < work.outputs))
         if problem.has_fp8_x:
             start = call.x_scales + 4 * (work.first_row + Int64(loop.lane))

@@ -68,14 +68,20 @@ class ManyRowsKernel:
             shared + layout.weight_ring, layout.weights[-1].end, tile.weight_stages, shared + layout.weight_barriers
         )
         x = Ring(shared + layout.x_ring, layout.x.size, layout.x_stages, shared + layout.x_barriers)
-        scheduler, warp = Scheduler(layout, call), cute.arch.make_warp_uniform(thread >> 5)
-        producer = Producer(layout, scheduler, [Int64(each.get_ptr().toint()) for each in maps])
+        warp, map_addresses = cute.arch.make_warp_uniform(thread >> 5), [Int64(each.get_ptr().toint()) for each in maps]
         consumer_registers, producer_registers = _REGISTERS[tile.warpgroups]
 
         def make_barriers() -> None:
             weights.set_up(staging.arrivals(layout.weights), tile.warps)
             x.set_up(1, tile.warps * tile.cluster)
             tma.publish_barriers()
+
+        def prefetch() -> None:
+            for each in map_addresses:
+                tma.prefetch_map(each)
+            # Which weights a grouped product needs is a result of the kernel before it.
+            if self.problem.stack is None:
+                Producer(layout, Scheduler(layout, call), map_addresses).prefetch()
 
         def fill_table() -> None:
             entry = cast(Fp4Format, self.problem.weights).table_entry(Uint32(thread))
@@ -95,15 +101,16 @@ class ManyRowsKernel:
 
                 when(segment.end_stage == layout.k_stages, finish, lambda: stream_k.publish(loop, scratch))
 
-            scheduler.each_segment(take)
+            Scheduler(layout, call).each_segment(take)
 
         def produce() -> None:
             cute.arch.setmaxregister_decrease(producer_registers)
+            producer = Producer(layout, Scheduler(layout, call), map_addresses)
             when(warp == tile.warps, lambda: producer.load_weights(weights))
             when(warp == tile.warps + 1, lambda: producer.load_x(x))
 
         when(thread == 0, make_barriers)
-        when(warp == tile.warps, producer.prefetch)
+        when(warp == tile.warps, prefetch)
         when(self.problem.has_fp8_x and thread < TABLE_ENTRIES, fill_table)
         self._meet()
         await_earlier_kernels(self.architecture)

@@ -16,7 +16,7 @@ from cute_kernels.core.control import repeat, when
 from cute_kernels.core.numbers import ELEMENT_TYPES, fragment_of
 from cute_kernels.gemm.many_rows.ring import Cursor, Ring
 from cute_kernels.gemm.many_rows.scheduler import Segment
-from cute_kernels.gemm.many_rows.tile import DEPTH, WARPGROUP, RingLayout
+from cute_kernels.gemm.many_rows.tile import WARPGROUP, RingLayout
 from cute_kernels.gemm.panel import LINE
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.tile import SLAB
@@ -33,7 +33,7 @@ class MainLoop:
     def __init__(self, layout: RingLayout, architecture: Architecture, shared: Int32, weights: Ring, x: Ring) -> None:
         self.layout, self._architecture, self._table = layout, architecture, shared
         self.tile, self.problem = tile, problem = layout.tile, layout.problem
-        self._format, self._dtype = cast(Fp4Format, problem.weights), ELEMENT_TYPES[problem.dtype]
+        self._format, self._dtype = problem.weights, ELEMENT_TYPES[problem.dtype]
         self._weights, self._x, self._x_in_use = Cursor(weights), Cursor(x), Cursor(x)
         thread = cute.arch.thread_idx()[0]
         self.warp, self.lane, self.quarter = cute.arch.make_warp_uniform(thread >> 5), thread & 31, thread & 3
@@ -64,7 +64,12 @@ class MainLoop:
             when(is_first & (self.warp >= 4), lambda: ptx.barrier_of(self.tile.warpgroups * WARPGROUP))
 
         def consume(stage: Int32) -> None:
-            self._consume(tables, stage > segment.first_stage, is_first & (stage == segment.first_stage))
+            scales = [self._step_scale(segment.work, stage, *row) for row in self.rows]
+            self._consume(
+                tables if self.problem.has_fp8_x else scales,
+                stage > segment.first_stage,
+                is_first & (stage == segment.first_stage),
+            )
 
         repeat(segment.first_stage, segment.end_stage, 1, consume)
         mma.finish_wgmma(list(itertools.chain(*self.sums)))
@@ -75,9 +80,19 @@ class MainLoop:
     def _row(self, work: Work, factor: int, offset: int) -> tuple[Any, Any]:
         if not self.problem.has_fp8_x:
             return 0, self._format.shortfall
-        matrix, width = work.matrices[factor], self.problem.width
-        row = cutlass.min(work.first_output + Int64(self.output + offset), matrix.outputs - 1)
-        return self._format.fp8_row(matrix.planes[1] + row * (width // self._format.block), width, self.quarter)
+        fp4, width = cast(Fp4Format, self._format), self.problem.width
+        row = work.expert_row + self._output_within(work, offset)
+        return fp4.fp8_row(work.matrices[factor].planes[1] + row * (width // fp4.block), width, self.quarter)
+
+    def _output_within(self, work: Work, offset: int) -> Int64:
+        return cutlass.min(work.first_output + Int64(self.output + offset), work.matrices[0].outputs - 1)
+
+    def _step_scale(self, work: Work, stage: Int32, factor: int, offset: int) -> Float32 | None:
+        """A format that has them has a step in a stage."""
+        if not self._format.has_step_scales:
+            return None
+        output = Int32(self._output_within(work, offset))
+        return self._format.step_scale(work.matrices[factor].step_scales, output, stage, self.layout.k_stages)
 
     @property
     def _wgmmas_a_slab(self) -> int:
@@ -92,7 +107,7 @@ class MainLoop:
         when(self.lane < ctas, lambda: tma.arrive(empty) if ctas == 1 else tma.arrive_in_cluster(empty, self.lane))
         self._x_in_use.advance()
 
-    def _load(self, tables: list[Int32], slab: int, row: int) -> Decode:
+    def _load(self, scaling: list[Any], slab: int, row: int) -> Decode:
         factor, offset = self.rows[row]
         more_rows = offset + factor * self.tile.outputs // 2
 
@@ -105,19 +120,22 @@ class MainLoop:
             return (slot + self._codes ^ panel.place(within, more_bytes)) + (more_rows - within) * LINE
 
         if self.problem.has_fp8_x:
-            return self._format.load_fp8_slab(locate, self.quarter, tables[row])
-        return self._format.load_slab(locate, self.quarter, self._dtype, self._architecture)
+            return cast(Fp4Format, self._format).load_fp8_slab(locate, self.quarter, scaling[row])
+        return self._format.load_slab(locate, self.quarter, scaling[row], self._dtype, self._architecture)
 
-    def _consume(self, tables: list[Int32], continues: Any, opens: Any) -> None:
-        """One stage of the weight. Its last wgmmas are still running at the end."""
+    def _consume(self, scaling: list[Any], continues: Any, opens: Any) -> None:
+        """One stage of the weight. Its last wgmmas are still running at the end.
+
+        `scaling` has, for each row, its table or its step's scale.
+        """
         tile, x, per_slab = self.tile, self.layout.x, self._wgmmas_a_slab
-        pieces = list(itertools.product(range(DEPTH // SLAB), range(tile.weight_tiles)))
+        pieces = list(itertools.product(range(self.layout.depth // SLAB), range(tile.weight_tiles)))
         wgmmas = list(itertools.product(range(len(pieces)), range(per_slab)))
 
         @functools.cache
         def loaded(piece: int) -> list[Decode]:
             slab, weight_tile = pieces[piece]
-            return [self._load(tables, slab, 2 * weight_tile + half) for half in (0, 1)]
+            return [self._load(scaling, slab, 2 * weight_tile + half) for half in (0, 1)]
 
         self._weights.await_full()
         for group, first in enumerate(range(0, len(wgmmas), tile.group)):

@@ -13,7 +13,7 @@ from cute_kernels.gemm.many_rows.ring import Cursor, Ring
 from cute_kernels.gemm.many_rows.scheduler import Scheduler, Segment
 from cute_kernels.gemm.many_rows.tile import RingLayout
 from cute_kernels.gemm.panel import LINE, Panel
-from cute_kernels.gemm.problem import Arguments
+from cute_kernels.gemm.problem import Arguments, Stack
 
 
 def _x(layout: RingLayout) -> operands.Operand:
@@ -23,7 +23,8 @@ def _x(layout: RingLayout) -> operands.Operand:
 
 
 def tensor_maps(layout: RingLayout, call: Arguments) -> tuple[tensor_map.TensorMap, ...]:
-    return *operands.weight_maps(layout.problem, layout.weights, call), _x(layout).tensor_map(call.x, call.rows)
+    rows = call.rows // (layout.problem.stack or Stack()).picks_a_row
+    return *operands.weight_maps(layout.problem, layout.weights, call), _x(layout).tensor_map(call.x, rows)
 
 
 class Producer:
@@ -39,7 +40,6 @@ class Producer:
             stages = cutlass.min(segment.end_stage - segment.first_stage, self._layout.tile.weight_stages)
             staging.prefetch(self._weights(segment), segment.first_stage, stages)
 
-        tma.prefetch_map(self._maps[-1])
         when(self._scheduler.count > 0, first_stages)
 
     def load_weights(self, ring: Ring) -> None:
@@ -66,7 +66,7 @@ class Producer:
                 cursor.await_empty()
                 tma.arrive_expecting(cursor.full, layout.x.size)
                 for line in range(tile.x_lines):
-                    ((_, corner),) = part.boxes(segment.work.first_row + first_row, turn * tile.x_lines + line)
+                    ((_, corner),) = part.boxes(segment.work.x_row + first_row, turn * tile.x_lines + line)
                     target = cursor.slot + layout.x.unswizzled(first_row, line * LINE)
                     tma.copy_box(target, self._maps[-1], corner, cursor.full, once=False, ctas=tile.cluster)
                 cursor.advance()

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, Uint32, cute
 
-from cute_kernels.core.control import repeat, select
+from cute_kernels.core.control import repeat, select, when
 from cute_kernels.gemm import scheduler
+from cute_kernels.gemm.many_rows import groups
 from cute_kernels.gemm.many_rows.tile import RingLayout
 from cute_kernels.gemm.problem import Arguments
 
@@ -28,6 +29,8 @@ class Segment(NamedTuple):
     """Some of a tile's stages. The cluster that has the last of them finishes the tile."""
 
     work: scheduler.Work
+    # False for a pick of no expert.
+    exists: Any
     first_stage: Int32
     end_stage: Int32
     # How many clusters, just before this one, have the stages before these.
@@ -45,6 +48,8 @@ class Scheduler:
         block = cute.arch.block_idx()[0]
         self._cluster, self.rank = _quotient(block, tile.cluster), block & tile.cluster - 1
         self._row_tiles = _quotient(call.rows + (tile.rows - 1), tile.rows)
+        if layout.problem.stack is not None:
+            self._row_tiles = groups.row_tiles(layout.problem, call)
         columns = scheduler.column_tiles(layout.problem, tile.outputs, call)
         self._columns = _quotient(columns + (tile.cluster - 1), tile.cluster)
 
@@ -64,20 +69,25 @@ class Scheduler:
         index = select(is_shared, self._last_shared - turn, whole)
         origin = index * stages
         return Segment(
-            self._work(index),
+            *self._work(index),
             select(is_shared, cutlass.max(self._start - origin, 0), 0),
             select(is_shared, cutlass.min(self._end - origin, stages), stages),
             select(is_shared & (origin < self._start), self._cluster - _quotient(origin, self._run), 0),
         )
 
     def each_segment(self, body: Callable[[Int32, Segment], None]) -> None:
-        repeat(Int32(0), self.count, 1, lambda turn: body(turn, self.segment(turn)))
+        def take(turn: Int32) -> None:
+            segment = self.segment(turn)
+            when(segment.exists, lambda: body(turn, segment))
 
-    def _work(self, index: Int32) -> scheduler.Work:
-        tile = self._layout.tile
+        repeat(Int32(0), self.count, 1, take)
+
+    def _work(self, index: Int32) -> tuple[scheduler.Work, Any]:
+        tile, problem = self._layout.tile, self._layout.problem
         band = _BAND_ROWS // tile.rows
         first = _quotient(index, band * self._columns) * band
         height, within = cutlass.min(self._row_tiles - first, band), index - first * self._columns
         column = _quotient(within, height)
-        place = first + within - column * height, column * tile.cluster + self.rank
-        return scheduler.work_of(self._layout.problem, (tile.rows, tile.outputs), self._call, *map(Uint32, place))
+        row_tile, column_tile = first + within - column * height, column * tile.cluster + self.rank
+        work = scheduler.work_of(problem, (tile.rows, tile.outputs), self._call, Uint32(row_tile), Uint32(column_tile))
+        return (work, True) if problem.stack is None else groups.narrowed(problem, self._call, work, row_tile)

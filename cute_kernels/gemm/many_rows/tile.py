@@ -8,12 +8,10 @@ from cute_kernels.gemm.operands import weight_panels
 from cute_kernels.gemm.panel import LINE, CopiedPanel, Panel
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.shared import room
-from cute_kernels.gemm.tile import WEIGHT_ROWS, X_ROWS
+from cute_kernels.gemm.tile import STEP, WEIGHT_ROWS, X_ROWS
 from cute_kernels.gemm.weights.fp4 import ENTRY_BYTES, TABLE_ENTRIES
 
 WARPGROUP = 128
-# The values in one line of codes, which is a stage of the weight.
-DEPTH = 2 * LINE
 _MOST_X_STAGES = 12
 
 
@@ -63,12 +61,17 @@ class RingLayout:
     tile: WideTile
 
     @property
+    def depth(self) -> int:
+        """A stage of the weight has one line of each row's codes."""
+        return STEP * LINE // self.problem.weights.planes[0].step_bytes
+
+    @property
     def k_stages(self) -> int:
-        return ceil_div(self.problem.width, DEPTH)
+        return ceil_div(self.problem.width, self.depth)
 
     @property
     def weights(self) -> list[Panel | CopiedPanel]:
-        return weight_panels(self.problem, self.tile.outputs, DEPTH, tma=True)
+        return weight_panels(self.problem, self.tile.outputs, self.depth, tma=True)
 
     @property
     def x(self) -> Panel:
@@ -77,7 +80,7 @@ class RingLayout:
     @property
     def x_turns(self) -> int:
         """The stages of x to one of the weight."""
-        return DEPTH * self.problem.x_bytes // self.x.row_bytes
+        return self.depth * self.problem.x_bytes // self.x.row_bytes
 
     @property
     def weight_ring(self) -> int:

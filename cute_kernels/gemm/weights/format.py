@@ -43,6 +43,10 @@ class WeightFormat:
         """A thread's 32 neighbouring values, each vector as four pairs of 16-bit floats."""
         raise NotImplementedError
 
+    def load_slab(self, locate: Locate, quarter: Int32, scale: Any, dtype: Any, architecture: Architecture) -> Decode:
+        """A row's slab in its own order: each 16 values give a thread two pairs. `scale` is the step's, if any."""
+        raise NotImplementedError
+
     def in_order(self, pairs: Sequence[Uint32]) -> list[Uint32]:
         """Eight neighbouring values of x, paired as the weight's are."""
         return list(pairs)
@@ -52,3 +56,6 @@ class WeightFormat:
 
     def step_scale(self, scales: Int64, output: Int32, step: Int32, steps: int) -> Float32:
         raise NotImplementedError
+
+    def step_scale_count(self, outputs: Int64, width: int) -> Any:
+        return 0

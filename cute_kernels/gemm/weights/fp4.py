@@ -53,8 +53,7 @@ class Fp4Format(WeightFormat):
         codes = [word for at in range(0, SLAB // 2, 16) for word in ptx.load_shared(locate(0, at), 16)]
         return codes, ptx.load_shared(locate(1, 0), SLAB // self.block)[0]
 
-    def load_slab(self, locate: Locate, quarter: Int32, dtype: Any, architecture: Architecture) -> Decode:
-        """Each 16 values of the slab give two pairs of 16-bit floats."""
+    def load_slab(self, locate: Locate, quarter: Int32, scale: Any, dtype: Any, architecture: Architecture) -> Decode:
         codes, scale_bytes = self._slab(locate)
         scales = [self.scale(scale_bytes >> at, dtype, architecture) for at in range(0, 8 * SLAB // self.block, 16)]
         # Each half takes the thread's byte, with its own code on top, and then copies of that code's sign.
@@ -62,9 +61,9 @@ class Fp4Format(WeightFormat):
         shift, mask = (2, 0x81C081C0) if dtype is cutlass.BFloat16 else (5, 0x8E008E00)
 
         def decode(index: int) -> list[Uint32]:
-            scale, half = divmod(16 * index // self.block, 2)
+            both, half = divmod(16 * index // self.block, 2)
             pairs = [ptx.permute_bytes(word << 4, word, selector) for word in codes[2 * index : 2 * index + 2]]
-            return [scales[scale](pair << shift & Uint32(mask), half) for pair in pairs]
+            return [scales[both](pair << shift & Uint32(mask), half) for pair in pairs]
 
         return decode
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 from cutlass import Float32, Int32, Int64, Uint32
 
 from cute_kernels.core import ptx
-from cute_kernels.core.tile import load_vector
+from cute_kernels.core.tile import ceil_div, load_vector
 from cute_kernels.formats.float8 import E4M3
 from cute_kernels.gemm.panel import LINE
-from cute_kernels.gemm.tile import STEP
+from cute_kernels.gemm.tile import SLAB, STEP
 from cute_kernels.gemm.weights.format import Decode, Locate, Plane, WeightFormat
 from cute_kernels.runtime.device import Architecture
 
@@ -36,6 +37,22 @@ class Fp8(WeightFormat):
             for word in codes[2 * vector : 2 * vector + 2]
             for shift in (0, 16)
         ]
+
+    def load_slab(self, locate: Locate, quarter: Int32, scale: Any, dtype: Any, architecture: Architecture) -> Decode:
+        """wgmma keeps no sums of one step, so the scaled weight is rounded, as a decoder would round it."""
+        codes = [
+            [ptx.load_shared(locate(0, at) + 2 * quarter + half, 2)[0] for half in (0, 8)] for at in range(0, SLAB, 16)
+        ]
+
+        def scaled(two_bytes: Uint32) -> Uint32:
+            low, high = ptx.widen_fp16_pair(ptx.unpack_e4m3(two_bytes, cutlass.Float16))
+            return ptx.pack_pair(low * scale, high * scale, dtype)
+
+        return lambda index: [scaled(each) for each in codes[index]]
+
+    def step_scale_count(self, outputs: Int64, width: int) -> Any:
+        blocks = Int64(Uint32(outputs + (STEP - 1)) // STEP) * ceil_div(width, STEP)
+        return {"block": blocks, "channel": outputs, "tensor": 1}[self.scaled_by]
 
     def step_scale(self, scales: Int64, output: Int32, step: Int32, steps: int) -> Float32:
         if self.scaled_by == "block":

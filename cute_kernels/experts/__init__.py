@@ -1,0 +1,8 @@
+"""The MLPs of a mixture's experts, on Hopper: a sort, two grouped products, and the weighted sum.
+
+A pick is one of a token's experts. Few picks are not sorted: each is a tile of its own.
+"""
+
+from cute_kernels.experts.plan import launch, takes
+
+__all__ = ["launch", "takes"]
