@@ -35,6 +35,8 @@ A `decode_attention` case is named for its batch and its keys. It has 32 query h
 names another size, and 16 query heads of 256. Ours also applies RoPE and writes the cache, which SDPA's flash and cuDNN
 kernels get done untimed. "Folded heads" passes a group's heads as more queries of one head.
 
+`decode_gated_delta` has Qwen3.5-9B's 16 key heads and 32 value heads of 128, and each token is of another sequence.
+
 The `fused_linear` cases are a layer's four launches: qkv and gate-up begin with the norm, gate-up ends with SwiGLU, and
 out and down add the residual. "Unfused" runs our `rms_norm`, one `nvfp4_linear` or `F.linear` for each weight, and our
 `swiglu` or an add. "cuBLAS bf16" does so with the weights joined and in bf16, and adds the residual in place.

@@ -3,6 +3,7 @@
 from cute_kernels import (
     attention,
     experts,
+    gated_delta,
     gemm,
     normalize,
     pool,
@@ -17,6 +18,7 @@ from cute_kernels import (
 __all__ = [
     "attention",
     "experts",
+    "gated_delta",
     "gemm",
     "normalize",
     "pool",

@@ -24,6 +24,7 @@ from torch_blockops.functional.fp8 import (
     swiglu_fp8,
 )
 from torch_blockops.functional.fused_linear import fused_linear
+from torch_blockops.functional.gated_delta import decode_gated_delta
 from torch_blockops.functional.lp import l2_normalize_faithful, lp_normalize
 from torch_blockops.functional.mx import (
     dequantize_mxfp4,
@@ -72,6 +73,7 @@ __all__ = [
     "apply_rope_table",
     "apply_rope_table_inplace",
     "decode_attention",
+    "decode_gated_delta",
     "dequantize_block_scaled",
     "dequantize_fp8",
     "dequantize_mxfp4",

@@ -2,13 +2,23 @@
 
 from dataclasses import replace
 
-from benchmarks.cases import attention, floats, fused_products, lp_norms, pools, quantized, sampling, training
+from benchmarks.cases import (
+    attention,
+    floats,
+    fused_products,
+    gated_delta,
+    lp_norms,
+    pools,
+    quantized,
+    sampling,
+    training,
+)
 
 _GROUPS = {
     "inference": [*floats.CASES, *quantized.CASES],
     "embeddings": lp_norms.ROW_CASES,
     "vision": [*pools.CASES, *lp_norms.CHANNEL_CASES],
     "training": training.CASES,
-    "decoding": [*attention.CASES, *fused_products.CASES, *sampling.CASES],
+    "decoding": [*attention.CASES, *gated_delta.CASES, *fused_products.CASES, *sampling.CASES],
 }
 CASES = {case.name: replace(case, group=group) for group, cases in _GROUPS.items() for case in cases}

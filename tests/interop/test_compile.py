@@ -99,7 +99,7 @@ def test_batch_and_length_cause_no_recompile_of_rope(name, flat):
 @pytest.mark.parametrize("name", CORE_OPS)
 def test_empty(name, device):
     compiled = torch.compile(getattr(torch_blockops, name), backend="aot_eager", fullgraph=True)
-    shape = (3, 4, 0, WIDTH) if name in HEAD_OPS else shape_for(name, 0) if name == "decode_attention" else (3, 0, 2560)
+    shape = (3, 4, 0, WIDTH) if name in HEAD_OPS else shape_for(name, 0) if name.startswith("decode_") else (3, 0, 2560)
     assert_compiled_call_equals_eager(compiled, name, *make_inputs(name, device, shape))
 
 

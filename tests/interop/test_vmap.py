@@ -55,6 +55,7 @@ CASES = [
     ("w4a8_linear", {}, [{0, 1}, {2, 3}, {5}]),
     ("fused_linear", dict(dtype=FP32), [{0}, {6}, {0, 6}, {1, 2}, {4}, {1, 2, 4, 6}]),
     ("fused_linear", dict(dtype=FP32, plain=True, outputs=(16, 8, 8), activation=None), [{0}, {0, 6}]),
+    ("decode_gated_delta", {}, [{4, 5}, {*range(6)}]),
     ("decode_attention", {}, [{3, 4}, {0, 1, 2, 3, 4}, {0, 1, 2, 3, 4, 11}, {*range(9)}]),
     ("decode_attention", dict(shared=True), [{0, 1, 2, 3, 4}]),
     ("sample_tokens", dict(top_k=5), [{0}, {1}, {0, 1}]),

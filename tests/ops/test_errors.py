@@ -38,6 +38,8 @@ FP8_DECODER, BLOCK_DECODER, LINEAR = ["dequantize_fp8"], ["dequantize_block_scal
 ONE_TENSOR = ["quantize_mxfp4", "quantize_mxfp8", *FP8_PLAIN, "quantize_block_scaled"]
 FUSED_PRODUCT, ATTENTION, SAMPLER = ["fused_linear"], ["decode_attention"], ["sample_tokens"]
 FP8_WEIGHT = ["fp8_weight_linear"]
+DELTA = ["decode_gated_delta"]
+DELTA_TENSORS = "qkv", "z", "a", "b", "conv_state", "state", "conv_weight", "a_log", "dt_bias", "norm_weight"
 PLAIN = dict(plain=True, activation=None, residual=False)
 OTHER_DECODERS = MX_DECODERS + FP8_DECODER + BLOCK_DECODER
 
@@ -255,6 +257,12 @@ CASES = [
     *case(ATTENTION, "table-wide", ValueError, {"cos": zeros(2, 3, WIDTH), "sin": zeros(2, 3, WIDTH)}),
     *(c for t in ("sin", "q_weight", "interleaved") for c in case(ATTENTION, f"no-{t}", ValueError, {t: None})),
     *(c for t in ("scale", "window", "softcap") for c in case(ATTENTION, f"{t}-zero", ValueError, {t: 0})),
+    *(c for t in ("qkv", "z", "conv_state", "state", "a_log") for c in case(DELTA, t, TypeError, {t: cast(int)})),
+    *(c for t in DELTA_TENSORS for c in case(DELTA, f"{t}-shape", ValueError, {t: lambda each: each[None]})),
+    *case(DELTA, "channels", ValueError, {"qkv": zeros(2, 448)}),
+    *case(DELTA, "state-fp16", TypeError, {"state": cast(FP16)}),
+    *(c for t in ("conv_state", "state") for c in case(DELTA, f"{t}-expanded", ValueError, {t: expand})),
+    *case(DELTA, "eps-nan", ValueError, {"eps": math.nan}),
     *case(SAMPLER, "int", TypeError, {"logits": cast(int)}),
     *case(SAMPLER, "scalar", ValueError, {"logits": zeros()}),
     *case(SAMPLER, "no-tokens", ValueError, {"logits": zeros(3, 0)}, greedy=True),

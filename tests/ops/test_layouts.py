@@ -34,7 +34,7 @@ from tensors import (
 )
 from verify import assert_allocates_no_copy, assert_same_bits, bits, run, verify
 
-ROW_OPS = [name for name in OPS if name not in [*HEAD_OPS, *POOLS, "decode_attention"]]
+ROW_OPS = [name for name in OPS if name not in [*HEAD_OPS, *POOLS, "decode_attention", "decode_gated_delta"]]
 SWIZZLING = [*NVFP4_QUANTIZERS, "dequantize_nvfp4", "quantize_mxfp4", "swiglu_mxfp8", "dequantize_mxfp8"]
 
 

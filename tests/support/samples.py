@@ -58,6 +58,7 @@ MUTATED = {
     "apply_rope_inplace": (0, 1),
     "apply_rope_table_inplace": (0, 1),
     "decode_attention": (3, 4),
+    "decode_gated_delta": (4, 5),
 }
 
 WIDTH = 128
@@ -70,6 +71,8 @@ SAME = object()
 def shape_for(name, tokens, width=WIDTH):
     if name == "decode_attention":
         return tokens, 4, 1, width
+    if name == "decode_gated_delta":
+        return tokens, 2, 16, 16
     return (tokens, 4, width) if name in HEAD_OPS + POOLS else (tokens, width)
 
 
@@ -97,6 +100,8 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
         args, kwargs = _fused_linear(device, shape or (2, 3, WIDTH), dtype, **options)
     elif name == "decode_attention":
         args, kwargs = _attention(device, shape or (2, 4, 3, WIDTH), dtype, **options)
+    elif name == "decode_gated_delta":
+        args, kwargs = _gated_delta(device, shape or (2, 4, 32, 64), dtype, **options)
     elif name == "sample_tokens":
         args, kwargs = _sampling(device, shape or (2, 3, WIDTH), dtype, **options)
     elif name == "sweep_fp4":
@@ -234,6 +239,18 @@ def _attention(
     by_sequence = [t.to(device) for t in (lengths, starts, angles.cos(), angles.sin())]
     weights = [randn(size, dtype, device) for size in (width, width, heads)]
     return (*new, *caches, *by_sequence, *weights), {"interleaved": False, **kwargs}
+
+
+def _gated_delta(device, shape, dtype, k_heads=2, taps=4, weight=SAME, **kwargs):
+    """`shape` is the state's."""
+    batch, heads, key_dim, value_dim = shape
+    channels = 2 * k_heads * key_dim + heads * value_dim
+    new = [randn((batch, width), dtype, device) for width in (channels, heads * value_dim, heads, heads)]
+    states = randn((batch, channels, taps), dtype, device), randn(shape, torch.promote_types(dtype, FP32), device) / 4
+    weights = [
+        randn(each, dtype if weight is SAME else weight, device) for each in ((channels, taps), heads, heads, value_dim)
+    ]
+    return (*new, *states, weights[0], weights[1] - 1, *weights[2:]), kwargs
 
 
 def _sampling(device, shape, dtype, greedy=False, **kwargs):
@@ -441,6 +458,13 @@ _OPTIONS = {
         "fp32-odd-width": dict(shape=(2, 4, 3, 10), dtype=FP32, k_heads=1),
         "empty": dict(shape=(0, 4, 3, WIDTH)),
     },
+    "decode_gated_delta": {
+        **_FEWEST,
+        "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], weight=FP32, eps=0.01),
+        "fp32-three-heads": dict(shape=(3, 3, 16, 16), dtype=FP32, k_heads=1, taps=2),
+        "odd-sizes": dict(shape=(2, 2, 6, 10)),
+        "empty": dict(shape=(0, 4, 32, 64)),
+    },
     "sample_tokens": {
         **_FEWEST,
         "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], temperature=2.0, top_k=5),
@@ -481,7 +505,7 @@ CORE_OPS = [op for op in OPS if op not in _SPARED]
 # The products may call cuBLAS, and copy the operands that do not suit it or their kernel.
 PRODUCTS = ["fp8_linear", *PACKED_PRODUCTS, "w4a8_linear", "fused_linear"]
 # These share a row's work among blocks or warps, for which they may take scratch memory and further launches.
-SPLITTING_OPS = ["decode_attention", "sample_tokens", "sweep_fp4"]
+SPLITTING_OPS = ["decode_attention", "decode_gated_delta", "sample_tokens", "sweep_fp4"]
 # One launch, which allocates nothing but the outputs.
 KERNEL_OPS = [op for op in OPS if op not in PRODUCTS + SPLITTING_OPS]
 # Their usual calls run kernels of ours alone.

@@ -294,6 +294,16 @@ def fused_linear_by_tokens_by_outputs_and_by_inputs(mesh):
 
 
 @check
+def gated_delta_by_sequences(mesh):
+    args, kwargs = make_inputs("decode_gated_delta", "cpu", (3, 2, 4, 4), FP32)
+    inputs = sharded_by(dict.fromkeys(range(6), 0), args, mesh)
+    with Collectives() as collectives:
+        outputs = results("decode_gated_delta", inputs, kwargs)
+    assert not collectives.names and outputs[0].placements == (Shard(0),)
+    assert_equal(outputs, results("decode_gated_delta", args, kwargs))
+
+
+@check
 def attention_by_sequences_and_by_heads(mesh):
     for shared, dim, result_dim in [(False, 0, 0), (True, 0, 0), (False, 1, 2)]:
         args, kwargs = make_inputs("decode_attention", "cpu", (3, 4, 2, 8), FP32, shared=shared)

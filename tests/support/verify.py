@@ -5,6 +5,7 @@ import functools
 import decoding_oracles
 import faithful_oracle
 import format_oracles
+import gated_delta_oracle
 import oracles
 import sweep_oracle
 import torch
@@ -133,6 +134,8 @@ def check(name, results, args, kwargs):
         assert_accurate(*results, exact, slack=error)
     elif name == "decode_attention":
         _check_attention(*results, args, kwargs)
+    elif name == "decode_gated_delta":
+        _check_gated_delta(*results, args, kwargs)
     elif name == "sweep_fp4":
         sweep_oracle.check(results, *args, **kwargs)
     elif name == "sample_tokens":
@@ -304,6 +307,13 @@ def _check_w4a8_linear(result, args, dtype=None, **kwargs):
     on_fp8_cores = is_hopper and result.itemsize == 2 and args[0].shape[-1] % 64 == 0
     # Those keep 13 bits below the leading one of an addition's largest operand.
     assert_accurate(result, exact, slack=peak * (2.0**-13 * truncations if on_fp8_cores else RELATIVE_ERROR[FP32]))
+def _check_gated_delta(y, history, state, args, kwargs):
+    *inexact, expected_history = gated_delta_oracle.decode_gated_delta(*args, **kwargs)
+    assert (y.dtype, state.dtype) == (args[0].dtype, args[5].dtype)
+    for result, (exact, terms) in zip((y, state), inexact, strict=True):
+        # The convolution, the norms, the decay and the sums each round in fp32.
+        assert_accurate(result, exact, slack=4 * _sum_error(args[0]) * terms)
+    assert_same_bits(history, expected_history)
 
 
 def _check_attention(y, keys, values, args, kwargs):

@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from torch_blockops import _compat
 from torch_blockops.tracing.graph import Untraceable, leaves, mapped
+from torch_blockops.tracing.tracer import is_plain
 
 _ATEN = torch.ops.aten
 
@@ -55,6 +56,20 @@ class _Watch(_compat.TorchDispatchMode):
         if any(each.ndim or is_copy for each in away) or (func is _ATEN.lift_fresh.default and not away):
             return "copies from or to the host"
         return None
+
+
+@contextlib.contextmanager
+def state_unchanged(module: Module, cache_layer: Any = None) -> Iterator[None]:
+    """A replay would not repeat an assignment to an attribute of either."""
+
+    def snapshot() -> list[Any]:
+        held = [(dict(vars(each)), *map(dict, _compat.members(each))) for each in module.modules()]
+        return [each if is_plain(each) else id(each) for each in leaves((held, cache_layer and vars(cache_layer)))]
+
+    before = snapshot()
+    yield
+    if snapshot() != before:
+        raise Untraceable(f"a {type(module).__name__} changes its state in Python")
 
 
 class Examples:

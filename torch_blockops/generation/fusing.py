@@ -46,9 +46,11 @@ class _Fuser:
         unfused = set(gates)
         for node in self._nodes:
             group: Any = [user for user in self._users[node] if _is_projection(user)]
+            parts = [group] if len(group) <= _MOST_WEIGHTS else [group[:2], group[2:]]
             # An MLP whose first products are not ours stays as it is, to its end.
-            if group and node not in unfused and self._can_join(node, group):
-                unfused -= {self._fuse_products(node, group, gates, by_gate)}
+            if group and node not in unfused and all(self._can_join(node, part) for part in parts):
+                takes_norm = self._users[node] == group and self._can_move(node, *group)
+                unfused -= {self._fuse_products(node, part, takes_norm, gates, by_gate) for part in parts}
         for node in unfused:
             gate = gates[node]
             _become(node, fusions.gated, gate.op, gate.gate, gate.up)
@@ -89,11 +91,11 @@ class _Fuser:
         )
 
     def _fuse_products(
-        self, x: Node, group: list[Node], gates: dict[Node, Gate], by_gate: dict[Node, Node]
+        self, x: Node, group: list[Node], takes_norm: bool, gates: dict[Node, Gate], by_gate: dict[Node, Node]
     ) -> Node | None:
         """Return the gated product, if that was fused too."""
         first, options = group[0], dict[str, Any]()
-        if self._users[x] == group and (norm := self._norm_at(x)) and self._can_move(x, first):
+        if takes_norm and (norm := self._norm_at(x)):
             self._gone.add(x)
             options["norm"], x = (norm, self._new(first, "read", x.target)), x.args[0]
         linears = {each: self._new(first, "read", each.target) for each in group}

@@ -52,7 +52,8 @@ class Program:
     run: Callable[[Module, launches.State, Tensor, Tensor], Tensor]
     # By the cache's layer.
     windows: dict[int, int | None]
-    recurrent: Sequence[int]
+    # By the cache's layer, whether its step is one op of ours.
+    recurrent: dict[int, bool]
     angles: Sequence[AngleTable]
     # The size and the dtype of each kind of head.
     heads: set[tuple[int, torch.dtype]]

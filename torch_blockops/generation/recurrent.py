@@ -1,7 +1,7 @@
-"""Layers with a recurrent state, such as Qwen3.5's linear attention. They run their stock code on a stock cache."""
+"""Layers with a recurrent state, such as Qwen3.5's linear attention. Their states stay in a stock cache."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -30,14 +30,21 @@ def cache_with(source: Any, layers: dict[int, Any]) -> Any:
     return twin
 
 
-def _tensors(layer: Any) -> Iterator[Tensor]:
+def tensors(layer: Any) -> Iterator[Tensor]:
     return (each for each in leaves(vars(layer)) if isinstance(each, Tensor))
+
+
+def counters(layer: Any) -> list[Tensor]:
+    """Some releases of `transformers` count a layer's tokens in a tensor."""
+    return [each for each in tensors(layer) if not each.is_floating_point()]
 
 
 class RecurrentStates:
     """Copies of the prefill's states, at fixed addresses."""
 
-    def __init__(self, source: Any, indices: Collection[int], workspace: Workspace) -> None:
+    def __init__(self, source: Any, indices: Mapping[int, bool], workspace: Workspace) -> None:
+        """`indices` says of each layer whether its step is one op of ours, which leaves the counters alone."""
+        self._uncounted = [source.layers[index] for index, is_fused in indices.items() if is_fused]
         held: list[Tensor] = []
 
         def hold(tensor: Tensor) -> Tensor:
@@ -47,7 +54,10 @@ class RecurrentStates:
         self._pairs = [(source.layers[index], copy_of_layer(source.layers[index], hold)) for index in indices]
         self.cache = cache_with(source, {index: twin for index, (_, twin) in zip(indices, self._pairs, strict=True)})
 
-    def hand_back(self) -> None:
+    def hand_back(self, count: int) -> None:
         for layer, twin in self._pairs:
-            for given, held in zip(_tensors(layer), _tensors(twin), strict=True):
+            for given, held in zip(tensors(layer), tensors(twin), strict=True):
                 given.copy_(held)
+        for layer in self._uncounted:
+            for counter in counters(layer):
+                counter.add_(count)

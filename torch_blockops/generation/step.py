@@ -72,4 +72,4 @@ class Step:
     def hand_back(self, count: int) -> None:
         """Put the first `count` new tokens in the plan's cache. A recurrent state must have taken no more."""
         self._cache.hand_back(count)
-        self._recurrent.hand_back()
+        self._recurrent.hand_back(count)

@@ -17,9 +17,9 @@ from torch.nn import Module
 from transformers.modeling_utils import AttentionInterface
 
 from torch_blockops import _compat
-from torch_blockops.generation import attention_calls, launches, model_checks, recurrent
+from torch_blockops.generation import attention_calls, gated_delta, launches, model_checks, recurrent
 from torch_blockops.generation.attention_calls import Mask
-from torch_blockops.generation.examples import Examples
+from torch_blockops.generation.examples import Examples, state_unchanged
 from torch_blockops.generation.stand_ins import Appended, CacheStandIn, OtherUse, Unknown
 from torch_blockops.models import originals
 from torch_blockops.models.recognition.attentions import table_source
@@ -68,7 +68,8 @@ class StepTracer(Tracer):
         self.read_names: set[str] = set()
         self.appended: dict[int, tuple[Appended, Appended]] = {}
         self.windows: dict[int, int | None] = {}
-        self.recurrent: list[int] = []
+        # By the cache's layer, whether its step is one op of ours.
+        self.recurrent: dict[int, bool] = {}
         self.tables: dict[Node, tuple[Tables, Call]] = {}
         # The nodes that write to one of their inputs.
         self.writers: set[Node] = set()
@@ -297,17 +298,8 @@ class StepTracer(Tracer):
         )
 
     def _call_whole(self, node: Node, state: Any = None) -> Any:
-        copy, what = self.examples.module(node.held), f"a {type(node.held).__name__}"
-
-        def snapshot() -> list[Any]:
-            held = [(dict(vars(each)), *map(dict, _compat.members(each))) for each in copy.modules()]
-            return [each if is_plain(each) else id(each) for each in leaves((held, state and vars(state)))]
-
-        before = snapshot()
-        result = self._evaluate(node, copy.forward, what)
-        if snapshot() != before:
-            raise Untraceable(f"{what} changes its state in Python")
-        return result
+        with state_unchanged(copy := self.examples.module(node.held), state):
+            return self._evaluate(node, copy.forward, f"a {type(node.held).__name__}")
 
     def _enter_or_recur(self, held: Held, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         count = len(self.nodes)
@@ -335,14 +327,39 @@ class StepTracer(Tracer):
         is_new = key not in self._once
         if is_new:
             self._once[key] = recurrent.copy_of_layer(self._cache.layers[index], self.examples.like)
-        self._with_example(cache, None)
         cache.example = recurrent.cache_with(self._cache, {index: self._once[key]})
         if is_new:
             args, kwargs = mapped(given, lambda each: each.example if type(each) is Node else each)
             with self.examples.before_the_steps():
                 self.examples.run(f"a {type(module).__name__}", self.examples.module(module).forward, *args, **kwargs)
-        self.recurrent.append(index)
+        if self.recurrent.get(index):
+            raise Untraceable("two layers write to one layer of the cache")
+        self.recurrent[index] = index not in self.recurrent and self._is_gated_delta(
+            node, cache, index, self._once[key]
+        )
+        if self.recurrent[index]:
+            return self._call_gated_delta(held, Symbol(self, node.inputs[0]), index)
+        self.nodes.append(cache)
         return self._call_whole(node, self._once[key])
+
+    def _is_gated_delta(self, node: Node, cache: Node, index: int, prefilled: Any) -> bool:
+        x = node.inputs[0]
+
+        def run(module: Module, example: Tensor, layer: Any) -> Any:
+            own = {x: example, cache: recurrent.cache_with(self._cache, {index: layer})}
+            args, kwargs = mapped(
+                (node.args, node.kwargs), lambda each: own.get(each, each.example) if type(each) is Node else each
+            )
+            return module.forward(*args, **kwargs)
+
+        is_token = isinstance(x.example, Tensor) and x.example.shape[1:-1] == (1,)
+        return is_token and gated_delta.is_gated_delta(node.held, run, x.example, prefilled, self.examples)
+
+    def _call_gated_delta(self, held: Held, x: Symbol, index: int) -> Any:
+        """The projections become nodes of their own, so they are fused like any others."""
+        products = [getattr(held, name)(x) for name in gated_delta.PROJECTIONS]
+        given = index, *self.lower((products, gated_delta.weights_of(held))), gated_delta.eps_of(unheld(held))
+        return getattr(held, gated_delta.OUTPUT)(self.launch(gated_delta.launch, given, {}, products[1].shape, x.dtype))
 
     def forward(self, held: Held, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.entered.add(unheld(held))

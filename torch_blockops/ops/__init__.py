@@ -9,6 +9,7 @@ from torch_blockops.ops import (  # noqa: F401
     fp8_linear,
     fp8_weight_linear,
     fused_linear,
+    gated_delta,
     lp,
     mx,
     mxfp4_linear,
