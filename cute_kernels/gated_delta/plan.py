@@ -20,7 +20,7 @@ def takes(state: Tensor, key_heads: int, taps: int) -> bool:
 def launch(given: Sequence[Tensor], y: Tensor, key_heads: int, eps: float) -> device.Launch | None:
     if y.numel() == 0:
         return None
-    tensors = Tensors(*given, y)
+    tensors = Tensors._make([*given, y])
     state, (batch, heads, key_dim, value_dim) = tensors.state, tensors.state.shape
     steps = (4 * stride for size, stride in zip(state.shape[:-1], state.stride(), strict=False) if size > 1)
     kernel = GatedDeltaKernel(

@@ -307,6 +307,8 @@ def _check_w4a8_linear(result, args, dtype=None, **kwargs):
     on_fp8_cores = is_hopper and result.itemsize == 2 and args[0].shape[-1] % 64 == 0
     # Those keep 13 bits below the leading one of an addition's largest operand.
     assert_accurate(result, exact, slack=peak * (2.0**-13 * truncations if on_fp8_cores else RELATIVE_ERROR[FP32]))
+
+
 def _check_gated_delta(y, history, state, args, kwargs):
     *inexact, expected_history = gated_delta_oracle.decode_gated_delta(*args, **kwargs)
     assert (y.dtype, state.dtype) == (args[0].dtype, args[5].dtype)
