@@ -17,6 +17,7 @@ from torch_blockops.checkpoints.shards import Shards
 from torch_blockops.checkpoints.skeleton import build_skeleton
 from torch_blockops.checkpoints.source import Source
 from torch_blockops.ops import checks
+from torch_blockops.quantization.activations import check_activations, set_activations
 from torch_blockops.quantization.formats import FORMATS
 from torch_blockops.quantization.head import is_tied, untie
 from torch_blockops.quantization.layer_choice import read_in_inference
@@ -29,6 +30,7 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
+    activations: str | None = None,
     **options: Any,
 ) -> Any:
     """Return the `transformers` model of a safetensors checkpoint, frozen and in eval mode.
@@ -41,6 +43,7 @@ def load(
         device: where the model goes; by default, PyTorch's default device.
         dtype: that of the activations and of the weights that are not quantized; by default, the checkpoint's.
         quantize: `"nvfp4"`, `"mxfp4"` or `"fp8"`, to quantize a 16-bit checkpoint as it is read, a layer at a time.
+        activations: `"fp8"`, as for `torch_blockops.quantize`. A checkpoint does not record it.
         options: keywords of `from_pretrained`, such as `device_map`, `revision`, `attn_implementation`,
             `distributed_config`, `trust_remote_code`, or a setting of the model's configuration.
 
@@ -49,6 +52,7 @@ def load(
         ValueError: a file or a tensor, which the message names, is damaged or in an unknown scheme.
     """
     given = LoadOptions.of(device, dtype, options)
+    check_activations("load", activations)
     if quantize is not None:
         checks.option("load", "quantize", quantize, tuple(FORMATS))
     device = torch.get_default_device() if device is None else torch.device(device)
@@ -57,6 +61,10 @@ def load(
         # What the configuration alone can refuse comes before the weights are fetched.
         if (layouts := find_layouts(source)) and quantize:
             raise ValueError(f"blockops.load: quantize is {quantize!r}, but {folder_or_name} is already quantized")
+        if activations and not (layouts or quantize):
+            raise ValueError(
+                f"blockops.load: activations is 'fp8', but {folder_or_name} is not quantized; give quantize"
+            )
         skeleton = build_skeleton(source, given.trust_remote_code, given.config, given.overrides)
         shards = Shards(source, given.variant)
         if given.config is not None or "num_hidden_layers" in given.overrides:
@@ -83,6 +91,8 @@ def load(
             read_parts(model, contents.pending)
         else:
             place(model, contents.pending, device, **given.placement)
+    if activations is not None:
+        set_activations("load", model, activations)
     if given.generation_config is not None:
         model.generation_config = copy.deepcopy(given.generation_config)
     model.name_or_path = model.config.name_or_path = os.fspath(folder_or_name)

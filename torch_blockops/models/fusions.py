@@ -1,14 +1,21 @@
-"""The fused steps of a patched `forward`. Each runs the stock modules if they are not, or no longer, what it needs."""
+"""The fused steps of a patched `forward`. Each runs the stock modules if they are not, or no longer, what it needs.
 
+`readers` are the calls that alone take a step's result. Where they would all quantize it, the step does.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_blockops.functional.fp8 import fused_add_rms_norm_fp8, rms_norm_fp8, swiglu_fp8
 from torch_blockops.functional.norm import fused_add_rms_norm, rms_norm
+from torch_blockops.models.fp8_inputs import Reader, are_wanted, learns
 from torch_blockops.models.originals import is_watched
 from torch_blockops.models.recognition.gates import ACTIVATIONS, FORMULAS, OPS
 from torch_blockops.models.recognition.norms import Norm, known_norm
+from torch_blockops.nn.fp4_linear import Fp8Rows
 
 
 def _are_alike(first: Any, second: Any) -> bool:
@@ -32,20 +39,40 @@ def normalized(norm: Norm, module: Any, x: Any) -> Tensor | None:
     return rms_norm(x, weight, eps, weight_offset=norm.weight_offset)
 
 
-def gated(activation: Any, gate: Tensor, up: Tensor) -> Tensor:
+def _fits(weight: Tensor | None, x: Tensor) -> bool:
+    return weight is None or (weight.dtype is x.dtype and weight.shape[0] == x.shape[-1])
+
+
+def norm_for(module: Any, x: Any, readers: Sequence[Reader]) -> Any:
+    if are_wanted(readers, x) and not is_watched(module) and (norm := known_norm(module)):
+        weight, eps = norm.parts(module)
+        if _fits(weight, x) and not learns(weight):
+            return Fp8Rows(*rms_norm_fp8(x, weight, eps, weight_offset=norm.weight_offset, block="row"), x.dtype)
+    return module(x)
+
+
+def gated(activation: Any, gate: Tensor, up: Tensor, readers: Sequence[Reader] = ()) -> Any:
     """`activation` is a module, or the name of an op."""
     if isinstance(activation, str):
         op, activation = activation, FORMULAS[activation]
     else:
         op = "" if is_watched(activation) else ACTIVATIONS.recall(activation, type(activation)) or ""
-    return OPS[op](gate, up) if op and _are_alike(gate, up) else activation(gate) * up
+    if not (op and _are_alike(gate, up)):
+        return activation(gate) * up
+    if op == "swiglu" and are_wanted(readers, gate, up):
+        return Fp8Rows(*swiglu_fp8(gate, up, block="row"), gate.dtype)
+    return OPS[op](gate, up)
 
 
-def add_norm(module: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+def add_norm(module: Any, x: Tensor, residual: Tensor, readers: Sequence[Reader] = ()) -> tuple[Any, Tensor]:
     norm = None if is_watched(module) else known_norm(module)
     if norm is not None and _are_alike(x, residual):
         weight, eps = norm.parts(module)
-        if weight is None or (weight.dtype is x.dtype and weight.shape[0] == x.shape[-1]):
-            return fused_add_rms_norm(x, residual, weight, eps, weight_offset=norm.weight_offset)
+        if _fits(weight, x):
+            offset = norm.weight_offset
+            if not are_wanted(readers, x, residual, weight):
+                return fused_add_rms_norm(x, residual, weight, eps, weight_offset=offset)
+            data, scales, total = fused_add_rms_norm_fp8(x, residual, weight, eps, weight_offset=offset, block="row")
+            return Fp8Rows(data, scales, x.dtype), total
     total = residual + x
     return module(total), total

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch_blockops.models import fusions, old_pickles
+from torch_blockops.models import fp8_inputs, fusions, old_pickles
 from torch_blockops.models.recognition.attentions import ATTENTIONS, NOTE
 from torch_blockops.models.recognition.norms import NORMS
 from torch_blockops.models.recognition.rewiring import REWIRINGS
@@ -30,6 +30,7 @@ def _norm(stock: Any) -> Callable[..., Any]:
 
 def _attention(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = fp8_inputs.shared(self, stock, args, kwargs)
         ours = ATTENTIONS.recall(self, stock)
         return (stock.forward if ours is None else ours)(self, *args, **kwargs)
 
@@ -38,6 +39,7 @@ def _attention(stock: Any) -> Callable[..., Any]:
 
 def _rewired(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = fp8_inputs.shared(self, stock, args, kwargs)
         ours = REWIRINGS.recall(self, stock)
         return (stock.forward if ours is None else ours.forward)(self, *args, **kwargs)
 

@@ -2,13 +2,15 @@ import torch
 from torch import Tensor
 
 from torch_blockops.functional.mx import dequantize_mxfp4, mxfp4_linear, quantize_mxfp4
-from torch_blockops.nn.quantized_linear import QuantizedLinear
+from torch_blockops.nn.fp4_linear import FP4Linear
 from torch_blockops.ops import checks
 from torch_blockops.reference.mx import BLOCK
 
 
-class MXFP4Linear(QuantizedLinear):
-    """A linear layer with an MXFP4 weight. Its input is not quantized, and `in_features` is a multiple of 32.
+class MXFP4Linear(FP4Linear):
+    """A linear layer with an MXFP4 weight. `in_features` is a multiple of 32.
+
+    Its input is not quantized, unless `activations` is `"fp8"` and `w4a8_linear` is faster: on Hopper, for many rows.
 
     The buffers `weight_packed` and `weight_scale` are the pair that `quantize_mxfp4` returns, both in uint8 as in
     compressed-tensors checkpoints. They do not learn. A new layer is all zeros, and `dtype` is its bias's.
@@ -42,6 +44,8 @@ class MXFP4Linear(QuantizedLinear):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._takes_fp8(x):
+            return self._fp8_product(x, self.weight_packed, self.weight_scale)
         return mxfp4_linear(x, self.weight_packed, self.weight_scale, self.bias)
 
     def _decoded_weight(self, dtype: torch.dtype) -> Tensor:

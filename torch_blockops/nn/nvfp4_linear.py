@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from torch_blockops.functional.nvfp4 import dequantize_nvfp4, nvfp4_global_scale, nvfp4_linear, quantize_nvfp4
-from torch_blockops.nn.quantized_linear import QuantizedLinear
+from torch_blockops.nn.fp4_linear import FP4Linear
 from torch_blockops.ops import checks
 from torch_blockops.reference.nvfp4 import BLOCK
 
 
-class NVFP4Linear(QuantizedLinear):
-    """A linear layer with an NVFP4 weight. Its input is not quantized, and `in_features` is a multiple of 16.
+class NVFP4Linear(FP4Linear):
+    """A linear layer with an NVFP4 weight. `in_features` is a multiple of 16.
+
+    Its input is not quantized, unless `activations` is `"fp8"` and `w4a8_linear` is faster: on Hopper, for many rows.
 
     The buffers `weight_packed` and `weight_scale` are the pair that `quantize_nvfp4` returns, and `weight_global_scale`
     is the reciprocal of its global scale, as in compressed-tensors checkpoints. They do not learn, and keep their
@@ -54,6 +56,8 @@ class NVFP4Linear(QuantizedLinear):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._takes_fp8(x):
+            return self._fp8_product(x, self.weight_packed, self.weight_scale, self.weight_global_scale)
         return nvfp4_linear(
             x, self.weight_packed, self.weight_scale, self.weight_global_scale, self.bias, inverse_global_scale=True
         )

@@ -86,8 +86,7 @@ class _W4a8Linear(Call):
     def run_on_cuda(self) -> tuple[Any, Any]:
         if self.x.numel() == 0 or self.data.numel() == 0 or not gpu.runs_kernels(self.device.index):
             return self.reference(), None
-        gemm: Any = gpu.kernels.gemm
-        matrices = [(self.data, self.scales, self.global_scale, self.bias)]
+        gemm, matrices = gpu.kernels.gemm, [(self.data, self.scales, self.global_scale, self.bias)]
         if self.dtype is torch.float32 or not gemm.takes(self.x, matrices):
             return self._by_cublas(), None
         y = self.allocate()

@@ -48,7 +48,7 @@ def choose_layers(model: Any, format: Format, skip: list[str], head_format: Form
     # A subclass may have another `forward`.
     candidates = {
         name: each
-        for name, each in _in_decoder("quantize", model, skip).items()
+        for name, each in in_decoder("quantize", model, skip).items()
         if type(each) is Linear or is_stacked_experts(each)
     }
     head = head_to_quantize(model, head_format, skip) if head_format else {}
@@ -111,7 +111,7 @@ def layers_for_training(model: Any, skip: list[str]) -> tuple[list[Module], dict
     for reason, rule in _RULES.items():
         if rule in (_adapters, _routers, _kept_in_fp32):
             reasons = dict.fromkeys(rule(model), reason) | reasons
-    candidates = _in_decoder("fp8_training", model, skip)
+    candidates = in_decoder("fp8_training", model, skip)
     kinds = Linear, QuantizedLinear
     candidates = {
         name: each for name, each in candidates.items() if isinstance(each, kinds) or is_stacked_experts(each)
@@ -129,7 +129,7 @@ def layers_for_training(model: Any, skip: list[str]) -> tuple[list[Module], dict
     return layers, {name: reasons[module] for name, module in candidates.items() if module in reasons}
 
 
-def _in_decoder(caller: str, model: Any, skip: list[str]) -> dict[str, Module]:
+def in_decoder(caller: str, model: Any, skip: list[str]) -> dict[str, Module]:
     """Its modules, but for the head and those that are skipped."""
 
     def names(part: str, name: str) -> bool:

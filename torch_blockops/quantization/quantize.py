@@ -17,6 +17,7 @@ from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.nn.stacked_linear import StackedLinear
 from torch_blockops.ops import checks
 from torch_blockops.quantization import _compat, report
+from torch_blockops.quantization.activations import check_activations, set_activations
 from torch_blockops.quantization.earlier_states import decode_for_plain_layers, restore_plain_experts
 from torch_blockops.quantization.experts import expert_matrices, quantized_experts
 from torch_blockops.quantization.formats import Format, format_named, head_format_named, module_formats
@@ -37,6 +38,7 @@ def quantize(
     scale_rule: str | None = None,
     head: str | None = None,
     calibration: Iterable[Tensor | Mapping[str, Any]] | None = None,
+    activations: str | None = None,
 ) -> Model:
     """Replace the linear layers and experts of a model's decoder by quantized ones, freeze it, and return it.
 
@@ -51,14 +53,18 @@ def quantize(
         head: a format for the head. An embedding that was tied to it keeps its values.
         calibration: batches of token ids, or of the model's keywords. The weights are then fitted so that the model's
             outputs on these change least, which takes the place of a `scale_rule`.
+        activations: `"fp8"` has 4-bit layers round their input to FP8 where that is faster, which is for many rows on
+            Hopper, and FP8 layers always. The head and the experts are not affected, and neither is a saved file.
     """
     checks.module("quantize", model)
+    check_activations("quantize", activations)
+    skip = [skip] if isinstance(skip, str) else list(skip)
     kind, present = format_named(format, scale_rule), module_formats(model)
     if calibration is not None and scale_rule is not None:
         raise checks.bad_value("quantize", "scale_rule", scale_rule, "None, since calibration chooses the scales")
     batches = None if calibration is None else checked_batches(model, calibration)
     with ending_fp8_training(model):
-        choice = choose_layers(model, kind, [skip] if isinstance(skip, str) else list(skip), head_format_named(head))
+        choice = choose_layers(model, kind, skip, head_format_named(head))
         if not choice.formats and not present:
             which = f"whose in_features is a multiple of {kind.width_multiple}" if choice.unfit else "in it to quantize"
             message = f"blockops.quantize: {type(model).__name__} has no torch.nn.Linear {which}"
@@ -73,6 +79,8 @@ def quantize(
         quantizer = LayerQuantizer(kind, scale_rule, choice, weights.__getitem__, 1 if batches is None else HEADROOM)
         layer_of = quantizer.quantized if batches is None else _calibrated(model, choice, batches, quantizer)
         _put_in(model, choice, _made(choice, layer_of))
+    if activations is not None:
+        set_activations("quantize", model, activations, kind.layer, skip)
     if choice.reasons and not present:
         model.register_load_state_dict_pre_hook(decode_for_plain_layers)
     if choice.experts:

@@ -104,6 +104,35 @@ def _fuse(nodes: list[Node], result: Any) -> list[str]:
     return ops
 
 
+def _readers(node: Node, users: Sequence[Node | None]) -> list[tuple[Node, Any]]:
+    """The children that are given this value, each with the argument's place, or none if anything else reads it."""
+    calls = [each for each in dict.fromkeys(users) if each is not None and each.kind == "module"]
+    found = [
+        (Node("read", call.target), place)
+        for call in calls
+        for place, value in (*enumerate(call.args), *call.kwargs.items())
+        if value is node and place != OTHER_KEYWORDS
+    ]
+    return found if len(found) == len(users) else []
+
+
+def _name_readers(nodes: list[Node], result: Any) -> None:
+    """Tell each norm and each gated activation who takes its result."""
+    users = users_of(nodes, result)
+    for node in list(nodes):
+        is_norm = node.kind == "module" and len(node.args) == 1 and not node.kwargs and NORMS.of(node.held)
+        is_first = node.name == "getitem" and type(node.args[0]) is Node and node.args[1] == 0
+        step = node.args[0] if is_first and node.args[0].target is fusions.add_norm else node
+        if not (is_norm or step is not node or node.target is fusions.gated):
+            continue
+        if readers := _readers(node, users[node]):
+            nodes[:0] = [child for child, _ in readers]
+            if is_norm:
+                nodes.insert(0, module := Node("read", node.target))
+                node.kind, node.target, node.args = "function", fusions.norm_for, (module, *node.args)
+            step.args += (readers,)
+
+
 def _recognize(module: Any, facts: Facts, _: None) -> Rewiring:
     stock = facts.bind(stock_class(module), "forward")
     signature = list(inspect.signature(code.undecorated(stock)).parameters.values())[1:]
@@ -122,6 +151,8 @@ def _recognize(module: Any, facts: Facts, _: None) -> Rewiring:
         calls = _calls(tracer.nodes, tracer.result)
         ops = _fuse(tracer.nodes, tracer.result)
         _read_in_time(tracer.nodes, tracer.result)
+        if ops:
+            _name_readers(tracer.nodes, tracer.result)
         texts.add(tuple(facts.lines(tracer.nodes, tracer.result)))
         if len(texts) > 1:
             raise Untraceable("its steps depend on the mode, the arguments, the sizes or the values")
