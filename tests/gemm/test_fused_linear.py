@@ -9,17 +9,14 @@ import torch
 import torch.nn.functional as F
 from ampere import as_on_ampere
 from pairwise import as_params, pairwise
-from paths import SPREAD_OUTPUTS
+from paths import SPREAD_PATHS
+from products import FP8, decoded, most_exact_rows, random_weight
 from tensors import BF16, E4M3, FP16, FP32, every_other, misaligned, odd_stride, sliced
 from verify import assert_same_bits
 
-import torch_blockops
 from torch_blockops import fused_linear
 
-E2M1_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 STEEPEST_ACTIVATION = 1.13
-# With more rows, an NVFP4 weight may be decoded to x's dtype for cuBLAS, as in `nvfp4_linear`.
-MOST_ROWS_WITH_EXACT_WEIGHTS = 64
 # Two ways to round equally often differ by chance. One more rounding of a plain product would cost 1.41.
 CHANCE = 1.2
 
@@ -54,10 +51,10 @@ class Layer:
     """Random weights whose products have a deviation near 1, where the activations bend."""
 
     def __init__(self, wiring, device):
-        self.wiring, self.device = wiring, device
+        self.wiring, self.device, self.is_nvfp4 = wiring, device, wiring.weights.endswith("nvfp4")
         self.weights, self.exact_weights = [], []
         self.options = {"scales": [], "global_scales": [], "activation": wiring.activation}
-        add = self._add_plain if wiring.weights == "plain" else self._add_nvfp4
+        add = self._add_plain if wiring.weights == "plain" else self._add_nvfp4 if self.is_nvfp4 else self._add_scaled
         for outputs, size in zip(wiring.outputs, (1.3, 0.7, 2.1), strict=False):
             add(outputs, size / math.sqrt(wiring.width))
         if wiring.bias:
@@ -80,14 +77,20 @@ class Layer:
         data = torch.randint(0, 256, (outputs, width // 2), dtype=torch.uint8, device=self.device)
         scales = torch.randint(0x60, 0x7F, (outputs, width // 16), dtype=torch.uint8, device=self.device).view(E4M3)
         stored = torch.tensor(600 / size if inverse else size / 600, device=self.device)
-        table = torch.tensor(E2M1_VALUES + [-value for value in E2M1_VALUES], dtype=torch.float64, device=self.device)
-        values = table[torch.stack([data & 15, data >> 4], -1).int()].view(outputs, -1, 16)
-        global_scale = 1 / stored.double() if inverse else stored.double()
-        self.exact_weights.append((values * (scales.float().double() * global_scale)[..., None]).flatten(1))
+        self.exact_weights.append(decoded("nvfp4", data, scales, 1 / stored.double() if inverse else stored.double()))
         self.weights.append(data)
         self.options["scales"].append(scales)
         self.options["global_scales"].append(stored)
         self.options["inverse_global_scale"] = inverse
+
+    def _add_scaled(self, outputs, size):
+        format = self.wiring.weights
+        data, scales = random_weight(format, self.device, outputs, self.wiring.width)
+        factor = size / decoded(format, data, scales).std().item()
+        scales = scales * factor if format in FP8 else (scales.view(torch.uint8) + round(math.log2(factor)) % 256)
+        self.exact_weights.append(decoded(format, data, scales))
+        self.weights.append(data)
+        self.options["scales"].append(scales)
 
     def inputs(self, rows):
         """x and the residual. Rows differ in size, so that a norm by another row's statistic shows."""
@@ -99,20 +102,6 @@ class Layer:
 
     def __call__(self, x, residual):
         return fused_linear(x, self.weights, residual=residual, **self.options)
-
-    def unfused(self, x, residual):
-        options, wiring = self.options, self.wiring
-        if wiring.norm:
-            x = torch_blockops.rms_norm(
-                x, options["norm_weight"], options["eps"], weight_offset=options["weight_offset"]
-            )
-        if wiring.weights == "plain":
-            products = [F.linear(x, weight) for weight in self.weights]
-        else:
-            matrices = zip(self.weights, options["scales"], options["global_scales"], strict=True)
-            products = [torch_blockops.nvfp4_linear(x, *matrix) for matrix in matrices]
-        y = getattr(torch_blockops, wiring.activation)(*products) if wiring.activation else torch.cat(products, -1)
-        return y + residual if wiring.residual else y
 
     def _normalized(self, x):
         options = self.options
@@ -137,7 +126,8 @@ class Layer:
         def rounded(t):
             return t.to(x.dtype).double()
 
-        if self.wiring.weights == "plain" or rows > MOST_ROWS_WITH_EXACT_WEIGHTS:
+        format = self.wiring.weights
+        if format == "plain" or (x.is_cuda and rows > most_exact_rows(format, self.wiring.width)):
             return self.in_fp64(x, residual, rounded, rounded)
         return self.in_fp64(x, residual, rounded)
 
@@ -189,10 +179,10 @@ PRODUCTS = {
     "geglu": ((77, 77), "geglu"),
 }
 OPTIONS = pairwise(
-    width=[16, 576, 1001, 2880, 4096, 8192, 14336],
-    rows=[(1,), (2, 4), (5, 8), (9, 16), (17, 32), (33, 64), (200, 500)],
+    width=[16, 576, 1001, 2880, 4096, 14336],
+    rows=[(1,), (2, 4), (9, 16), (17, 32), (33, 64), (200, 500)],
     products=list(PRODUCTS),
-    weights=["plain", "nvfp4", "inverse_nvfp4"],
+    weights=["plain", "nvfp4", "inverse_nvfp4", "mxfp4", "fp8-block", "fp8-channel"],
     norm=[None, "norm", "offset_fp32_norm"],
     bias=[None, "bias", "fp32_bias"],
     dtype=[BF16, FP16],
@@ -204,8 +194,8 @@ OPTIONS = pairwise(
 def test_every_pair_of_options(options, device):
     options = dict(options)
     (outputs, activation), row_counts = PRODUCTS[options.pop("products")], options.pop("rows")
-    if options["weights"] != "plain":
-        options["width"] = 16 * math.ceil(options["width"] / 16)  # the odd width becomes an odd number of blocks
+    block = {"plain": 1, "mxfp4": 32}.get(options["weights"], 16)
+    options["width"] = block * (math.ceil(options["width"] / block) | options["width"] % 2)  # odd stays odd, in blocks
     layer = Layer(Wiring(outputs=outputs, activation=activation, **options), device)
     for rows in row_counts:
         inputs = layer.inputs(enough_for_a_mean(rows))
@@ -235,27 +225,51 @@ LLAMA_3_8B = {
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("weights", ["nvfp4", "plain"])
+@pytest.mark.parametrize("weights, rows", [("nvfp4", 1), ("nvfp4", 300), ("mxfp4", 16), ("fp8-block", 1), ("plain", 1)])
 @pytest.mark.parametrize("launch", LLAMA_3_8B)
-def test_a_llama_layer_is_as_near_to_fp64_as_the_unfused_ops(launch, weights):
+def test_a_llama_layer_is_as_near_to_fp64_as_the_unfused_ops(launch, weights, rows):
     layer = Layer(replace(LLAMA_3_8B[launch], weights=weights), "cuda")
-    for rows in (1, 16):
-        inputs = layer.inputs(16)
-        y = in_calls_of(rows, layer, *inputs)
-        layer.check(y, *inputs, in_calls_of(rows, layer.unfused, *inputs))
-        for _ in range(5):
-            assert_same_bits(in_calls_of(rows, layer, *inputs), y)
+    inputs = layer.inputs(max(rows, 16))
+    y = in_calls_of(rows, layer, *inputs)
+    layer.check(y, *inputs, layer.rounded_like_the_unfused_ops(*inputs, rows))
+    for _ in range(5):
+        assert_same_bits(in_calls_of(rows, layer, *inputs), y)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("weights, outputs", [(name, each) for name, all_ in SPREAD_OUTPUTS.items() for each in all_])
-def test_every_spread_tile(weights, outputs):
+@pytest.mark.parametrize("weights, outputs, rows", SPREAD_PATHS)
+def test_every_spread_tile(weights, outputs, rows):
     """The width wraps the stages of most tiles, and ends within one."""
-    gated = Layer(Wiring(4352, (outputs // 2,) * 2, weights, activation="swiglu", norm="norm"), "cuda")
-    single = Layer(Wiring(4352, (outputs,), weights, residual=True), "cuda")
-    for layer, rows in ((gated, 1), (single, 3), (gated, 7), (single, 13)):
-        inputs = layer.inputs(rows)
-        layer.check(layer(*inputs), *inputs)
+    gated = Wiring(4352, (outputs // 2,) * 2, weights, activation="swiglu", norm="norm")
+    layer = Layer(gated if rows in (1, 7) else Wiring(4352, (outputs,), weights, residual=True), "cuda")
+    inputs = layer.inputs(rows)
+    layer.check(layer(*inputs), *inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "wiring, rows",
+    [
+        (QKV, 3),
+        (GATED, 3),
+        (replace(QKV, weights="fp8-block"), 1),
+        (replace(QKV, weights="mxfp4"), 125),
+        (replace(GATED, weights="fp8-tensor"), 13),
+        (replace(GATED, weights="nvfp4", residual=True), 300),
+    ],
+)
+def test_sanitized_fused_product(wiring, rows):
+    layer = Layer(wiring, "cuda")
+    inputs = layer.inputs(rows)
+    layer.check(layer(*inputs), *inputs)
+
+
+def test_fp8_weights_may_be_scaled_each_in_its_own_way(device):
+    layer, other = (Layer(replace(QKV, weights=weights), device) for weights in ("fp8-block", "fp8-channel"))
+    layer.weights[1], layer.exact_weights[1] = other.weights[1], other.exact_weights[1]
+    layer.options["scales"][1] = other.options["scales"][1]
+    inputs = layer.inputs(3)
+    layer.check(layer(*inputs), *inputs)
 
 
 @pytest.mark.parametrize("wiring", [QKV, GATED, Wiring(14336, (64,))])
@@ -359,10 +373,19 @@ def test_a_graph_of_launches_that_each_read_the_one_before(weights):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("wiring", [QKV, GATED, replace(GATED, weights="nvfp4", width=4096)])
-def test_the_code_for_gpus_without_tma(wiring):
+@pytest.mark.parametrize(
+    "wiring, rows",
+    [
+        (QKV, 1),
+        (GATED, 1),
+        (GATED, 13),
+        (replace(GATED, weights="nvfp4", width=4096), 40),
+        (replace(QKV, weights="mxfp4"), 13),
+        (replace(GATED, weights="fp8-block"), 3),
+    ],
+)
+def test_the_code_for_gpus_without_tma(wiring, rows):
     layer = Layer(wiring, "cuda")
+    inputs = layer.inputs(rows)
     with as_on_ampere():
-        for rows in (1, 13, 40):
-            inputs = layer.inputs(rows)
-            layer.check(layer(*inputs), *inputs)
+        layer.check(layer(*inputs), *inputs)

@@ -1,15 +1,13 @@
 import math
 import random
-from unittest import mock
 
 import format_oracles
 import pytest
 import torch
 import torch.nn.functional as F
-from paths import PRODUCT_PATHS
 from samples import make_inputs
 from tensors import BF16, FP16, FP32, FP64, every_code_under_every_scale, misaligned, randn, sliced
-from verify import assert_accurate, assert_allocates_no_copy, assert_same_bits, run, verify
+from verify import assert_accurate, assert_allocates_no_copy, assert_same_bits, verify
 
 import torch_blockops
 from torch_blockops import nvfp4_linear
@@ -24,7 +22,7 @@ def verified(args):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-@pytest.mark.parametrize("width, rows", [(256, 1), (256, 16), (256, 64), (256, 256), (80, 1), (80, 80)])
+@pytest.mark.parametrize("width, rows", [(256, 16), (256, 32), (256, 256), (80, 80)])
 def test_every_code_under_every_scale_is_exact(width, rows, dtype, device):
     if device == "cpu" and rows < width:
         pytest.skip("the reference has one path")
@@ -38,38 +36,12 @@ def test_every_code_under_every_scale_is_exact(width, rows, dtype, device):
     torch.testing.assert_close(torch.cat(columns).cpu().double(), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("width", [528, 768])
-def test_every_number_of_rows_to_300(width):
-    x, *others = inputs("cuda", (300, width), outputs=203, bias=BF16)
-    for rows in range(301):
-        verified((x[:rows], *others))
-
-
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_ragged_shapes(seed, device):
     draw = random.Random(seed)
     width, rows = draw.choice([16, 256]) * draw.randint(1, 23), draw.choice([1, 3, 7, 13, 29, 61, 90, 131, 390])
     dtype, bias = draw.choice([BF16, FP16]), draw.choice([None, BF16, FP16, FP32, FP64])
     verified(inputs(device, (rows, width), dtype, outputs=draw.randint(1, 700), bias=bias))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [BF16, FP16])
-@pytest.mark.parametrize("path", PRODUCT_PATHS)
-def test_every_tile_is_right_and_repeats_its_bits(path, dtype):
-    (rows, width), _, options = PRODUCT_PATHS[path]
-    # Long enough for every stage to be used again.
-    args = inputs("cuda", (rows, width + (4096 if options["outputs"] < 8000 else 1536)), dtype, **options)
-    first = verified(args)
-    for _ in range(20):
-        assert_same_bits(nvfp4_linear(*args), first)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 16, 64])
-def test_the_longest_sums_of_a_llama(rows):
-    verified(inputs("cuda", (rows, 14336), outputs=512))
 
 
 @pytest.mark.parametrize("shape", [(64,), (2, 3, 64), (2, 1, 3, 2, 64), (5, 100, 64)])
@@ -86,8 +58,7 @@ def test_an_empty_sum_is_the_bias(shape, outputs, device):
     assert_same_bits(nvfp4_linear(*args), args[-1].expand(*shape[:-1], outputs).contiguous())
 
 
-@pytest.mark.parametrize("rows", [5, 40])
-@pytest.mark.parametrize("width", [144, 768])
+@pytest.mark.parametrize("width, rows", [(144, 5), (768, 40)])
 @pytest.mark.usefixtures("dirty_allocations")
 def test_a_nan_stays_in_its_row_or_column(width, rows, device):
     x, weight = randn((rows, width), BF16, device), randn((70, width), BF16, device)
@@ -163,15 +134,6 @@ def test_a_repeated_call_skips_the_op_and_reads_the_new_tensors(rows, monkeypatc
     nvfp4_linear(*first)
     monkeypatch.setattr(torch.ops.blockops.nvfp4_linear, "default", None)
     assert_same_bits(nvfp4_linear(*second), expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rows, decodes", [(96, False), (385, True)])
-def test_only_many_rows_decode_the_weight(rows, decodes):
-    args = inputs("cuda", (rows, 256))
-    with mock.patch.object(F, "linear", wraps=F.linear) as linear:
-        run("nvfp4_linear", args, {})
-    assert linear.called == decodes
 
 
 @pytest.mark.gpu

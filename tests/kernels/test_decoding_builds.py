@@ -2,20 +2,15 @@
 
 import itertools
 import math
-from dataclasses import replace
 
 import pytest
 import torch
-from paths import PRODUCT_PATHS, SPREAD_OUTPUTS
-from samples import make_inputs
-from tensors import BF16, FP16, FP32
+from paths import PRODUCT_PATHS, SPREAD_PATHS
+from tensors import BF16, E4M3, FP16, FP32
 
 pytest.importorskip("cutlass")
 
 from compile_only import kernels_of
-
-from cute_kernels.gemm import tuning
-from cute_kernels.gemm.weights import Fp4Format, Plain
 
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
 TARGETS = [
@@ -25,20 +20,37 @@ TARGETS = [
 ]
 
 
-def product_kernels(path, capability=90, dtype=BF16):
-    shape, _, options = PRODUCT_PATHS[path]
-    return kernels_of("nvfp4_linear", *make_inputs("nvfp4_linear", "cpu", shape, dtype, **options), capability)
+FORMATS = "nvfp4", "mxfp4", "fp8-block", "fp8-channel", "fp8-tensor", "plain"
 
 
-def fused_kernels(nvfp4, rows, width, outputs, capability, dtype=BF16, activation=None):
+def empty_weight(format, outputs, width, dtype):
+    """Its data, scales and global scale, as far as it has them."""
+    if format == "plain":
+        return [torch.empty(outputs, width, dtype=dtype)]
+    if format.startswith("fp8"):
+        shapes = {"fp8-block": (-(-outputs // 128), -(-width // 128)), "fp8-channel": (outputs, 1), "fp8-tensor": ()}
+        return [torch.empty(outputs, width, dtype=E4M3), torch.empty(shapes[format])]
+    data = torch.empty(outputs, width // 2, dtype=torch.uint8)
+    if format == "mxfp4":
+        return [data, torch.empty(outputs, width // 32, dtype=torch.uint8)]
+    return [data, torch.empty(outputs, width // 16, dtype=E4M3), torch.ones(())]
+
+
+def product_kernels(format, rows, width, outputs, capability=90, dtype=BF16):
+    args = torch.empty(rows, width, dtype=dtype), *empty_weight(format, outputs, width, dtype)
+    return kernels_of("fp8_weight_linear" if format.startswith("fp8") else f"{format}_linear", args, {}, capability)
+
+
+def fused_kernels(format, rows, width, outputs, capability, dtype=BF16, activation=None):
     x, norm = torch.empty(rows, width, dtype=dtype), torch.empty(width, dtype=dtype)
-    weights = [
-        torch.empty(each, width // 2 if nvfp4 else width, dtype=torch.uint8 if nvfp4 else dtype) for each in outputs
-    ]
-    scales = [torch.empty(each, width // 16, dtype=torch.float8_e4m3fn) for each in outputs if nvfp4]
+    lists = map(list, zip(*(empty_weight(format, each, width, dtype) for each in outputs), strict=True))
     residual = torch.empty(rows, outputs[0] if activation else sum(outputs), dtype=dtype)
-    args = x, weights, scales, [torch.ones(()) for _ in scales], [], norm, residual
+    args = x, *[*lists, [], []][:3], [], norm, residual
     return kernels_of("fused_linear", args, {"activation": activation}, capability)
+
+
+def bits_of(format):
+    return 16 if format == "plain" else 8 if format.startswith("fp8") else 4
 
 
 def attention_kernels(batch, group, tokens, head_dim, capability, dtype=BF16):
@@ -49,45 +61,60 @@ def attention_kernels(batch, group, tokens, head_dim, capability, dtype=BF16):
     return kernels_of("decode_attention", args, {"interleaved": False, "softcap": 30.0}, capability)
 
 
-def test_every_nvfp4_tile_has_a_path_that_the_gpu_tests_take():
-    taken = {product_kernels(path)[-1].tile for path in PRODUCT_PATHS}
-    for tma in (True, False):
-        table = tuning.TILES[Fp4Format, tma]
-        assert {replace(tile, rows=rows, tma=tma) for rows, tiles in table.items() for tile in tiles} <= taken
-
-
-@pytest.mark.parametrize("name, kind", [("nvfp4", Fp4Format), ("plain", Plain)])
-def test_every_spread_tile_has_a_path_that_the_gpu_tests_take(name, kind):
-    for rows, tiles in tuning.SPREAD_TILES[kind].items():
-        taken = [fused_kernels(kind is Fp4Format, rows, 4352, [each], 90)[-1].tile for each in SPREAD_OUTPUTS[name]]
-        assert {(each.outputs, each.depth) for each in tiles} == {(t.outputs, t.depth) for t in taken if t.resident}
-
-
-@pytest.mark.parametrize("nvfp4, rows", list(itertools.product((True, False), (1, 16))))
-def test_a_spread_launch_leaves_a_multiprocessor_room_for_just_its_share(nvfp4, rows):
-    for outputs in (576, 4096, 6144, 8192):
-        kernel = fused_kernels(nvfp4, rows, 4096, [outputs], 90)[-1]
-        # The system takes 1 KiB for each CTA.
-        fitting = 228 * 1024 // (kernel.layout.reserved + 1024)
-        assert fitting == math.ceil(outputs / kernel.tile.outputs / 132) or not kernel.tile.resident
-        assert kernel.tile.resident or not nvfp4
+@pytest.mark.full
+@pytest.mark.parametrize("format, more_rows", [("nvfp4", (64, 96)), ("fp8-block", ())])
+def test_every_tile_has_a_path_that_the_gpu_tests_take(format, more_rows):
+    taken = {product_kernels(*path)[-1].tile for path in PRODUCT_PATHS if bits_of(path[0]) == bits_of(format)}
+    rows, outputs = (1, 2, 4, 8, 16, 24, 32, *more_rows), (64, 1600, 3200, 4096, 4800, 6144, 12800, 19456, 28672)
+    sizes = [*itertools.product(rows, (2848, 4096, 14336), outputs)]
+    if more_rows:
+        sizes += itertools.product((128, 192, 256, 384, 512, 4096), (4096, 14336), outputs)
+    untested = {tile: size for size in sizes if (tile := product_kernels(format, *size)[-1].tile) not in taken}
+    assert not untested, "add these rows, K and N to PRODUCT_PATHS"
 
 
 @pytest.mark.full
-def test_every_nvfp4_tile_builds(assert_builds):
-    assert_builds({kernel for path in PRODUCT_PATHS for kernel in product_kernels(path)})
+@pytest.mark.parametrize("format", ["nvfp4", "fp8-block", "plain"])
+def test_every_spread_tile_has_a_path_that_the_gpu_tests_take(format):
+    def shapes(paths):
+        tiles = {fused_kernels(each, rows, 4352, [outputs], 90)[-1].tile: (outputs, rows) for each, outputs, rows in paths}
+        return {(tile.outputs, tile.depth): size for tile, size in tiles.items() if tile.resident}
+
+    taken = shapes(path for path in SPREAD_PATHS if bits_of(path[0]) == bits_of(format))
+    reached = shapes(itertools.product([format], range(1024, 32768, 1024), (1, 4, 8, 16)))
+    assert taken and not [size for shape, size in reached.items() if shape not in taken], "add these to SPREAD_PATHS"
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8-block", "plain"])
+def test_a_spread_launch_leaves_a_multiprocessor_room_for_just_its_share(format, rows):
+    for outputs in (576, 4096, 6144, 8192):
+        kernel = fused_kernels(format, rows, 4096, [outputs], 90)[-1]
+        # The system takes 1 KiB for each CTA.
+        fitting = 228 * 1024 // (kernel.layout.reserved + 1024)
+        assert fitting == math.ceil(outputs / kernel.tile.outputs / 132) or not kernel.tile.resident
+        assert kernel.tile.resident or format == "plain"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("path", PRODUCT_PATHS, ids=str)
+def test_every_tile_builds(path, assert_builds):
+    assert_builds(product_kernels(*path))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("capability", [86, 90])
-def test_every_product_fits_in_shared_memory(capability):
-    sizes = itertools.product((True, False), (1, 4, 8, 16), (4096, 4112, 16384), (64, 1600, 2048, 3072, 14336))
-    for nvfp4, rows, width, outputs in sizes:
-        kernel = fused_kernels(nvfp4, rows, width, [outputs] * 2, capability, activation="swiglu")[-1]
-        assert kernel.layout.size <= 1024 * SHARED_KIB[capability]
-    for path, (shape, *_) in PRODUCT_PATHS.items():
-        if capability == 90 or shape[0] <= 96:
-            assert product_kernels(path, capability)[-1].layout.size <= 1024 * SHARED_KIB[capability]
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8-block", "plain"])
+def test_every_product_fits_in_shared_memory(format, capability):
+    more_rows = {16: (), 8: (32,), 4: (32, 64, 96, 128, 512) if capability == 90 else (32, 96)}[bits_of(format)]
+    sizes = itertools.product((1, 4, 8, 16, *more_rows), (2880, 4096, 4128, 16384), (64, 1600, 2048, 3072, 14336))
+    for rows, width, outputs in sizes:
+        if rows > 96 and width % 64:
+            continue
+        kernels = fused_kernels(format, rows, width, [outputs] * 2, capability, activation="swiglu")[-1:]
+        if format != "plain":
+            kernels += product_kernels(format, rows, width, 2 * outputs, capability)[-1:]
+        assert max(kernel.layout.size for kernel in kernels) <= 1024 * SHARED_KIB[capability]
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
@@ -103,9 +130,24 @@ def test_batches_and_lengths_pick_among_a_few_attention_kernels():
 
 @pytest.mark.parametrize("capability, dtype", TARGETS)
 def test_products_build(capability, dtype, assert_builds):
-    assert_builds(product_kernels("61x1280x101", capability, dtype))
-    assert_builds(fused_kernels(True, 1, 1024, [64, 33, 32], capability, dtype))
-    assert_builds(fused_kernels(False, 3, 1024, [64, 64], capability, dtype, "geglu"))
+    assert_builds(product_kernels("nvfp4", 61, 1280, 101, capability, dtype))
+    assert_builds(fused_kernels("nvfp4", 1, 1024, [64, 33, 32], capability, dtype))
+    assert_builds(fused_kernels("plain", 3, 1024, [64, 64], capability, dtype, "geglu"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
+@pytest.mark.parametrize("format", FORMATS[1:-1])
+def test_each_format_builds(format, capability, assert_builds):
+    assert_builds(product_kernels(format, 29, 2880, 101, capability, BF16))
+    assert_builds(fused_kernels(format, 1, 1024, [136, 136], capability, FP16, "swiglu"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("format, dtype", [("nvfp4", FP16), ("mxfp4", BF16)])
+def test_fused_products_of_many_rows_build(format, dtype, assert_builds):
+    assert_builds(fused_kernels(format, 300, 2880, [136, 136], 90, dtype, "swiglu"))
+    assert_builds(fused_kernels(format, 125, 1024, [64, 33, 32], 90, dtype))
 
 
 @pytest.mark.parametrize("capability, dtype", TARGETS)

@@ -8,7 +8,7 @@ import math
 
 import pytest
 import torch
-from paths import NORM_BACKWARD_PATHS, NORMALIZE_PATHS, POOL_PATHS, PRODUCT_PATHS, QK_NORM_ROPE_PATHS
+from paths import NORM_BACKWARD_PATHS, NORMALIZE_PATHS, POOL_PATHS, QK_NORM_ROPE_PATHS
 from samples import LOSS_OPS, NORMALIZERS, POOLS, SAMPLES, make_inputs
 from tensors import BF16, E5M2, FP16, FP32, gapped, misaligned, odd_stride, sliced
 from verify import verify
@@ -104,7 +104,8 @@ CASES = [
     *(("_rms_norm_backward", *path) for path in NORM_BACKWARD_PATHS.values()),
     *((name, *path) for name in ["qk_norm_rope", "_qk_norm_rope_backward"] for path in QK_NORM_ROPE_PATHS.values()),
     *((name, *path) for name in [*NORMALIZERS, "_lp_normalize_backward"] for path in NORMALIZE_PATHS.values()),
-    *(("nvfp4_linear", *path) for path in PRODUCT_PATHS.values()),
+    # The products' other paths are the `sanitized` tests in tests/gemm.
+    ("nvfp4_linear", (13, 1296), BF16, {"outputs": 37, "bias": FP32}),
     ("fp8_weight_linear", (7, 2880), BF16, {"outputs": 131}),
     ("mxfp4_linear", (37, 2880), BF16, {"outputs": 131}),
     # The pools differ only in their arithmetic, so they take turns.

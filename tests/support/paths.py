@@ -1,5 +1,7 @@
 """Shapes that between them reach every path of the kernels that reduce, as `(shape, dtype, options)`."""
 
+import itertools
+
 import torch
 from tensors import (
     BF16,
@@ -117,31 +119,47 @@ QK_NORM_ROPE_PATHS = {
     "many-80": ((5501, 5, 80), FP16, dict(pairs=20, weight=FP32)),
 }
 
-# On 132 multiprocessors these take every tile of nvfp4_linear. A K that is no multiple of 256 is copied by threads.
-# For each format, the outputs of a weight that take each of its spread tiles on 132 multiprocessors.
-SPREAD_OUTPUTS = {
-    "nvfp4": (2008, 4104, 6152, 8200, 12296, 14344, 18952, 28680, 16392, 37896, 57352),
-    "plain": (2008, 4104, 6152, 8200, 20008),
+
+def _in_turns(formats, paths):
+    return [(format, *path) for format, path in zip(itertools.cycle(formats), paths)]
+
+
+def _by_width_and_rows(table):
+    return [(rows, width, each) for width, choices in table.items() for rows, all_ in choices.items() for each in all_]
+
+
+def _with_rows(outputs):
+    return zip(outputs, itertools.cycle((1, 3, 7, 13)))
+
+
+# On 132 multiprocessors these take every tile of the products, as `(format, rows, K, N)`. Formats of one size share their
+# tiles, and take turns. K is long enough for every stage to be used again. If it is no multiple of 64, threads copy.
+_FOUR_BITS, _FP8 = ("nvfp4", "mxfp4"), ("fp8-block", "fp8-channel", "fp8-block", "fp8-tensor")
+_FOUR_BIT_SIZES = {
+    5376: {
+        1: (22404, 37),
+        3: (22401, 36),
+        7: (22404, 6401, 4804, 3201, 20),
+        13: (22401, 6404, 4801, 3204, 21),
+        29: (25604, 12801, 6404, 4801, 3204, 21),
+        61: (3204,),
+        125: (6404,),
+        381: (4301,),
+    },
+    12544: {7: (3201,), 13: (3204,)},
+    2848: {1: (6401, 20), 13: (12804, 37), 93: (4301, 36)},
 }
-PRODUCT_PATHS = {
-    f"{rows}x{width}x{outputs}": ((rows, width), BF16, dict(outputs=outputs, bias=FP32 if outputs % 2 else None))
-    for width, choices in {
-        1280: {
-            1: (22404, 37),
-            3: (22401, 36),
-            7: (22404, 6401, 4804, 3201, 20),
-            13: (22401, 6404, 4801, 3204, 21),
-            29: (25604, 12801, 6404, 4801, 3204, 21),
-            61: (25601, 12804, 6401, 3204, 101),
-            125: (12804, 6401, 3204, 101),
-            381: (4301,),
-        },
-        8448: {7: (3201,), 13: (3204,)},
-        1296: {1: (6401, 20), 13: (12804, 37), 93: (4301, 36)},
-        1312: {2: (37,)},
-        1344: {2: (36,)},
-        1408: {2: (37,)},
-    }.items()
-    for rows, counts in choices.items()
-    for outputs in counts
+_FP8_SIZES = {
+    5376: {1: (6404,), 3: (37,), 7: (22404, 4801, 3204, 21), 13: (22401, 4804, 3201, 20), 29: (22404, 4801, 3204, 21)},
+    2848: {1: (6401,), 13: (36,), 29: (4301,)},
 }
+PRODUCT_PATHS = [
+    *_in_turns(_FOUR_BITS, _by_width_and_rows(_FOUR_BIT_SIZES)),
+    *_in_turns(_FP8, _by_width_and_rows(_FP8_SIZES)),
+]
+# These take every shape of a spread tile, as `(format, N, rows)`.
+SPREAD_PATHS = [
+    *_in_turns(_FOUR_BITS, _with_rows((2008, 4104, 6152, 8200, 12296, 14344, 18952, 28680, 16392, 37896, 57352))),
+    *_in_turns(_FP8, _with_rows((2008, 4104, 6152, 8200, 12296, 14344, 18952, 28680))),
+    *_in_turns(["plain"], _with_rows((2008, 4104, 6152, 8200, 20008))),
+]
