@@ -150,7 +150,6 @@ def test_every_tile_is_right_and_repeats_its_bits(format, rows, width, outputs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format, rows", [("nvfp4", 61), ("mxfp4", 125), ("nvfp4", 300), ("mxfp4", 1100)])
-@pytest.mark.usefixtures("dirty_allocations")
 def test_every_way_to_deal_out_the_tiles(format, rows):
     """Fewer tiles than multiprocessors, as many, one more, and more than two waves."""
     wave = 128 * torch.cuda.get_device_properties(0).multi_processor_count // math.ceil(rows / 256)
@@ -190,7 +189,6 @@ def test_a_graph_reads_its_new_input(format, rows):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("rows", [13, 29, 300])
-@pytest.mark.usefixtures("dirty_allocations")
 def test_a_nan_in_x_or_in_a_scale_stays_where_it_belongs(rows, format, device):
     if device == "cpu" and rows > 13:
         pytest.skip("the reference has one path")

@@ -14,6 +14,8 @@ from torch_blockops.nn import FP8Linear
 from torch_blockops.nn.channel_fp8_linear import ChannelFP8Linear
 from torch_blockops.nn.fp8_linear import FEW_ROWS
 
+pytestmark = pytest.mark.full
+
 
 def by_channel(linear):
     layer, weight = ChannelFP8Linear._like(linear), linear.weight.detach()

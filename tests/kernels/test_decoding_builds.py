@@ -77,7 +77,9 @@ def test_every_tile_has_a_path_that_the_gpu_tests_take(format, more_rows):
 @pytest.mark.parametrize("format", ["nvfp4", "fp8-block", "plain"])
 def test_every_spread_tile_has_a_path_that_the_gpu_tests_take(format):
     def shapes(paths):
-        tiles = {fused_kernels(each, rows, 4352, [outputs], 90)[-1].tile: (outputs, rows) for each, outputs, rows in paths}
+        tiles = {
+            fused_kernels(each, rows, 4352, [outputs], 90)[-1].tile: (outputs, rows) for each, outputs, rows in paths
+        }
         return {(tile.outputs, tile.depth): size for tile, size in tiles.items() if tile.resident}
 
     taken = shapes(path for path in SPREAD_PATHS if bits_of(path[0]) == bits_of(format))

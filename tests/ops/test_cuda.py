@@ -195,7 +195,7 @@ def launched_kernels(name, calls, tmp_path):
     return [event["name"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
 
 
-@pytest.mark.parametrize("name", ["nvfp4_linear", "fused_linear", *SPLITTING_OPS])
+@pytest.mark.parametrize("name", ["nvfp4_linear", "mxfp4_linear", "fp8_weight_linear", "fused_linear", *SPLITTING_OPS])
 def test_an_op_of_a_decoding_step_launches_only_our_kernels(name, tmp_path):
     launched = launched_kernels(name, [make_inputs(name, "cuda")], tmp_path)
     assert launched and [kernel for kernel in launched if "blockops" not in kernel] == []

@@ -1,13 +1,15 @@
 import math
 from unittest import mock
 
+import format_oracles
 import pytest
 import torch
 from samples import make_inputs
 from tensors import BF16, FP16, FP32, dense, randn
-from verify import assert_same_bits, run, verify
+from verify import assert_accurate, assert_same_bits, run, verify
 
 import torch_blockops
+from torch_blockops.ops import fp8_linear, registry
 
 
 @pytest.mark.parametrize("scale_layout", ["row", "column"])
@@ -48,6 +50,20 @@ def test_hopper_reaches_cublas(weight_block, monkeypatch):
     monkeypatch.setattr("torch_blockops.reference.fp8.linear", None)
     verify("fp8_linear", *make_inputs("fp8_linear", "cuda", (6, 640), outputs=384, weight_block=weight_block))
     product.assert_called_once()
+
+
+@pytest.mark.parametrize("weight_block", ["128x128", "1x128"])
+@pytest.mark.parametrize("scale_layout", ["row", "column"])
+def test_other_gpus_multiply_in_fp32(scale_layout, weight_block, device, monkeypatch):
+    monkeypatch.setattr(fp8_linear, "has_blockwise_gemm", lambda index: False)
+    monkeypatch.setattr("torch_blockops.reference.fp8.linear", None)
+    fp8_linear._warn_of_fp32.cache_clear()
+    options = {"outputs": 131, "scale_layout": scale_layout, "weight_layout": scale_layout}
+    args, kwargs = make_inputs("fp8_linear", device, (2, 3, 650), FP32, weight_block=weight_block, **options)
+    with pytest.warns(UserWarning, match="multiplies in fp32"), torch.autocast("cuda", enabled=device == "cuda"):
+        y, _ = registry.CHECKERS["fp8_linear"](*args, **kwargs).run_on_cuda()
+    exact, magnitudes = format_oracles.fp8_linear(*(each.cpu() for each in args), weight_block)
+    assert_accurate(y, exact, slack=1e-6 * magnitudes)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])

@@ -132,7 +132,7 @@ def _with_rows(outputs):
     return zip(outputs, itertools.cycle((1, 3, 7, 13)))
 
 
-# On 132 multiprocessors these take every tile of the products, as `(format, rows, K, N)`. Formats of one size share their
+# On 132 multiprocessors these take every tile of the products, as `(format, rows, K, N)`. Formats of one size share
 # tiles, and take turns. K is long enough for every stage to be used again. If it is no multiple of 64, threads copy.
 _FOUR_BITS, _FP8 = ("nvfp4", "mxfp4"), ("fp8-block", "fp8-channel", "fp8-block", "fp8-tensor")
 _FOUR_BIT_SIZES = {

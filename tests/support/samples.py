@@ -509,7 +509,7 @@ SPLITTING_OPS = ["decode_attention", "decode_gated_delta", "sample_tokens", "swe
 # One launch, which allocates nothing but the outputs.
 KERNEL_OPS = [op for op in OPS if op not in PRODUCTS + SPLITTING_OPS]
 # Their usual calls run kernels of ours alone.
-REPLAYED_OPS = [op for op in OPS if op not in ("fp8_linear", "mxfp4_linear", "fp8_weight_linear")]
+REPLAYED_OPS = [op for op in OPS if op != "fp8_linear"]
 ALL_SAMPLES = [sample for op in OPS for sample in SAMPLES[op]]
 SMALL_SAMPLES = [sample for sample in ALL_SAMPLES if sample.id != "many-rows"]
 
