@@ -12,6 +12,7 @@ from torch_blockops.functional.activation import geglu, swiglu
 from torch_blockops.functional.attention import decode_attention
 from torch_blockops.functional.block_scaled import dequantize_block_scaled, quantize_block_scaled
 from torch_blockops.functional.cross_entropy import linear_cross_entropy
+from torch_blockops.functional.experts import experts_mlp, route_tokens
 from torch_blockops.functional.fp8 import (
     dequantize_fp8,
     fp8_linear,
@@ -79,6 +80,7 @@ __all__ = [
     "dequantize_mxfp4",
     "dequantize_mxfp8",
     "dequantize_nvfp4",
+    "experts_mlp",
     "explain",
     "fp8_linear",
     "fp8_training",
@@ -117,6 +119,7 @@ __all__ = [
     "rms_norm_mxfp4",
     "rms_norm_mxfp8",
     "rms_norm_nvfp4",
+    "route_tokens",
     "sample_tokens",
     "sweep_fp4",
     "swiglu",

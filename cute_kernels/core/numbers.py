@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import cutlass
 import torch
-from cutlass import Float32, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
 from cute_kernels.core import ptx
+from cute_kernels.core.control import select
 from cute_kernels.runtime.device import Architecture
 
 T = TypeVar("T")
@@ -107,6 +108,17 @@ def quotient(a: Float32, b: Float32 | float, reciprocal: Float32 | float) -> Flo
 def exp(value: Float32) -> Float32:
     """Its relative error grows with the argument, to 1e-6 at about 16."""
     return ptx.approximate("ex2", value * math.log2(math.e))
+
+
+def ordered_key(value: Float32) -> Uint32:
+    """Ordered as the values are, with both zeros alike and NaN above all. No value has the key 0."""
+    bits = select(value == 0.0, Uint32(0), value.bitcast(Uint32))
+    ordered = bits ^ (Uint32(Int32(bits) >> 31) | Uint32(0x80000000))
+    return select(value == value, ordered, 0xFFFFFFFF)
+
+
+def value_of_key(key: Uint32) -> Float32:
+    return (key ^ select(key >> 31 != 0, Uint32(0x80000000), 0xFFFFFFFF)).bitcast(Float32)
 
 
 def magnitude(value: Float32) -> Float32:

@@ -15,7 +15,7 @@ from cutlass import Float32, Int32, Int64, Uint8, Uint32, cute
 
 from cute_kernels.core import ptx
 from cute_kernels.core.control import await_earlier_kernels, repeat, repeat_while, select, when
-from cute_kernels.core.numbers import ELEMENT_TYPES, elements, fragment_of, widen
+from cute_kernels.core.numbers import ELEMENT_TYPES, elements, fragment_of, ordered_key, widen
 from cute_kernels.core.tile import load_vector, store_vector
 from cute_kernels.runtime.device import Architecture
 from cute_kernels.sampling.all_reduce import SHARED_BYTES, THREADS, AllReduce, Words
@@ -33,13 +33,6 @@ class _Numbers(NamedTuple):
     sharpness: Float32
     top_p: Float32
     min_p: Float32
-
-
-def _key(value: Float32) -> Uint32:
-    """Ordered as the values are, with both zeros alike and NaN above all. No value has the key 0."""
-    bits = select(value == 0.0, Uint32(0), value.bitcast(Uint32))
-    ordered = bits ^ (Uint32(Int32(bits) >> 31) | Uint32(0x80000000))
-    return select(value == value, ordered, 0xFFFFFFFF)
 
 
 def _better(a: Words, b: Words) -> Words:
@@ -134,7 +127,7 @@ class _Row:
         return self._all_reduce(combine, elements(own))
 
     def argmax(self) -> Uint32:
-        return self._reduce(_better, 2, lambda index, logit: [_key(logit), index])[1]
+        return self._reduce(_better, 2, lambda index, logit: [ordered_key(logit), index])[1]
 
     def _top_k_key(self) -> Uint32:
         """The largest key that k tokens reach."""
@@ -143,7 +136,7 @@ class _Row:
         def refine(known: Int32) -> None:
             shift = Uint32(30 - known)
             pivots = [found[0] | Uint32(digit) << shift for digit in (1, 2, 3)]
-            counts = self._reduce(_added, 3, lambda _, logit: [Uint32(_key(logit) >= pivot) for pivot in pivots])
+            counts = self._reduce(_added, 3, lambda _, logit: [Uint32(ordered_key(logit) >= pivot) for pivot in pivots])
             found[0] = found[0] | sum(Uint32(count >= top_k) for count in counts) << shift
 
         when(top_k > 0, lambda: repeat(Int32(0), _KEY_BITS[self._kernel.dtype], 2, refine))
@@ -153,10 +146,10 @@ class _Row:
         """The winner and the mass of the tokens above `key`, and of those at `key` from index `first` on."""
 
         def term(index: Uint32, logit: Float32, noise: Float32) -> Words:
-            runs = (_key(logit) > key) | ((_key(logit) == key) & (index >= first))
+            runs = (ordered_key(logit) > key) | ((ordered_key(logit) == key) & (index >= first))
             odds = select(runs, ptx.approximate("ex2", (logit - largest) * self._call.sharpness), 0.0)
             may_win = (odds > 0.0) & (odds >= self._call.min_p)
-            return [select(may_win, _key(odds * ptx.reciprocal(noise)), 0), index, odds.bitcast(Uint32)]
+            return [select(may_win, ordered_key(odds * ptx.reciprocal(noise)), 0), index, odds.bitcast(Uint32)]
 
         _, winner, mass = self._reduce(_better_and_mass, 3, term, with_noise=True)
         return winner, mass.bitcast(Float32)
@@ -166,7 +159,7 @@ class _Row:
         is_open = fragment_of([Int32(self._call.top_p < 1.0)], Int32)
 
         def check() -> None:
-            winner, above = self._race(largest, _key(self.logit(chosen[0])), chosen[0] + 1)
+            winner, above = self._race(largest, ordered_key(self.logit(chosen[0])), chosen[0] + 1)
             is_outside = (above >= self._call.top_p * total) & (above > 0.0)
             chosen[0], is_open[0] = select(is_outside, winner, chosen[0]), Int32(is_outside)
 

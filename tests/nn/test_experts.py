@@ -11,6 +11,7 @@ from tiny_families import tiny_family
 from tiny_models import relative_error, token_ids
 
 import torch_blockops as ops
+from torch_blockops.nn import experts as experts_module
 from torch_blockops.nn.experts import QuantizedExperts
 
 COUNT, WIDTH, IDS = 4, 128, token_ids("cpu")
@@ -60,6 +61,56 @@ def test_bf16(tokens, autocast, device):
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         actual = results(ours.to(dtype), *inputs, device, dtype)
     assert actual[0].dtype is dtype and max(map(relative_error, actual, results(exact, *inputs))) < 0.03
+
+
+@pytest.fixture
+def fused_calls(monkeypatch):
+    """The keywords of each call of the op, which the CPU takes too."""
+    calls = []
+    monkeypatch.setattr(experts_module, "FUSED_ON", ("cpu", "cuda"))
+    monkeypatch.setattr(experts_module, "experts_mlp", lambda *a, **k: calls.append(k) or ops.experts_mlp(*a, **k))
+    return calls
+
+
+@pytest.mark.parametrize(
+    "family, format, activation",
+    [
+        ("qwen3_moe", "nvfp4", "swiglu"),
+        ("gpt_oss", "mxfp4", "clamped_swiglu"),
+        ("gemma4_text", "fp8", "geglu"),
+        ("nemotron_h", "nvfp4", None),
+    ],
+)
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_the_op_runs_where_it_has_the_activation(family, format, activation, tokens, device, fused_calls):
+    (ours, exact), (x, index, weights) = pair(family, format, device), routing(tokens)
+    # Large enough to be clamped.
+    x, ours = 8 * x.bfloat16(), pickle.loads(pickle.dumps(ours))
+    with torch.no_grad():
+        for name, bias in exact.named_parameters():
+            if name.endswith("bias"):
+                ours.get_parameter(name).copy_(bias.normal_())
+        y = ours(x.to(device), index.to(device), weights.to(device))
+    assert relative_error(y.cpu(), exact(x.double(), index, weights.double())) < 0.01
+    assert [each["activation"] for each in fused_calls] == [activation] * bool(activation)
+
+
+def test_a_changed_activation_and_a_hook_are_obeyed(fused_calls):
+    def check(ours, exact):
+        assert relative_error(ours(*inputs), exact(inputs[0].double(), *inputs[1:])) < 1e-5
+
+    inputs, (ours, exact) = routing(3), pair()
+    ours.weightless.limit = exact.limit = 0.25
+    check(ours, exact)
+    assert fused_calls.pop()["limit"] == 0.25
+    ours.weightless._apply_gate = exact._apply_gate = lambda joined: joined[..., ::2] * joined[..., 1::2]
+    check(ours, exact)
+    ours, exact = pair("qwen3_moe")
+    ours.weightless.act_fn = exact.act_fn = torch.nn.GELU()
+    check(ours, exact)
+    ours, _ = pair("qwen3_moe")
+    ours.down_proj.register_forward_hook(lambda module, args, y: 0 * y)
+    assert not ours(*inputs).any() and not fused_calls
 
 
 def test_all_tokens_on_one_expert_and_no_tokens(device):
@@ -124,7 +175,9 @@ def test_copies_pickles_and_generation(family):
     assert torch.equal(model.generate(IDS, max_new_tokens=3), exact.generate(IDS, max_new_tokens=3))
 
 
-def test_compiled():
+@pytest.mark.parametrize("fused_on", [(), pytest.param(("cpu",), marks=pytest.mark.full)], ids=["parts", "op"])
+def test_compiled(fused_on, monkeypatch):
+    monkeypatch.setattr(experts_module, "FUSED_ON", fused_on)
     (ours, exact), inputs = pair(), routing(2)
     torch._dynamo.reset()
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)

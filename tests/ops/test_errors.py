@@ -272,6 +272,29 @@ CASES = [
     *case(SAMPLER, "top-k-negative", ValueError, {"top_k": -1}),
     *case(SAMPLER, "top-p-above-one", ValueError, {"top_p": 1.5}),
     *case(SAMPLER, "min-p-nan", ValueError, {"min_p": math.nan}),
+    *case(["route_tokens"], "int", TypeError, {"logits": cast(int)}),
+    *case(["route_tokens"], "no-picks", ValueError, {"top_k": 0}),
+    *case(["route_tokens"], "too-many-picks", ValueError, {"top_k": 5, "groups": 32}),
+    *case(["route_tokens"], "bias-shape", ValueError, {"bias": lambda bias: bias[1:]}, bias=FP32),
+    *case(["route_tokens"], "score", ValueError, {"score": "tanh"}),
+    *case(["route_tokens"], "groups", ValueError, {"groups": 3}),
+    *case(["route_tokens"], "top-groups", ValueError, {"top_groups": 2}),
+    *case(["route_tokens"], "scale", ValueError, {"scale": math.inf}),
+    *case(["route_tokens"], "dtype", TypeError, {"dtype": torch.int32}),
+    *case(["experts_mlp"], "int", TypeError, {"x": cast(int)}),
+    *case(["experts_mlp"], "ragged", ValueError, {"x": zeros(2, 3, 24)}),
+    *case(["experts_mlp"], "float-indices", TypeError, {"indices": cast(FP32)}),
+    *case(["experts_mlp"], "other-tokens", ValueError, {"indices": lambda indices: indices[:1]}),
+    *case(["experts_mlp"], "other-picks", ValueError, {"routing_weights": zeros(2, 3, 3)}),
+    *case(["experts_mlp"], "two-weights", ValueError, {"weights": lambda weights: weights[:2]}),
+    *case(["experts_mlp"], "transposed", ValueError, {"weights": last(lambda down: down.mT)}, format="plain"),
+    *case(["experts_mlp"], "weight-dtype", TypeError, {"weights": last(cast(FP16))}, format="plain"),
+    *case(["experts_mlp"], "no-scales", ValueError, {"scales": []}),
+    *case(["experts_mlp"], "fewer-scales", ValueError, {"scales": last(lambda scales: scales[1:])}),
+    *case(["experts_mlp"], "one-global-scale", ValueError, {"global_scales": last(lambda scales: scales[0])}),
+    *case(["experts_mlp"], "bias-shape", ValueError, {"biases": last(lambda bias: bias[0])}),
+    *case(["experts_mlp"], "activation", ValueError, {"activation": "relu"}),
+    *case(["experts_mlp"], "limit", ValueError, {"limit": 0.0}),
     *case(["sweep_fp4"], "int", TypeError, {"weight": cast(int)}),
     *case(["sweep_fp4"], "ragged", ValueError, {"weight": zeros(3, 24)}),
     *case(["sweep_fp4"], "factor-dtype", TypeError, {"factor": cast(FP16)}),
@@ -317,7 +340,7 @@ def test_bad_argument(name, error, changes, options, device):
     ],
 )
 def test_each_tensor_on_another_device(name, device):
-    options = {"inv_freq": FP32} if name in COMPUTED_ROPES else {}
+    options = {"inv_freq": FP32} if name in COMPUTED_ROPES else {"bias": FP32} if name == "route_tokens" else {}
     arguments = by_name(name, *make_inputs(name, device, **options))
     other = "meta" if device == "cpu" else "cpu"
     for key in [key for key, value in arguments.items() if tensors_in([value])][1:]:

@@ -291,7 +291,7 @@ def test_empty_input_gives_gradients_of_zeros(name, device):
         n
         for n in OPS
         if n not in [*FLOAT_OPS, *MUTATED, "nvfp4_linear", "mxfp4_linear", "fp8_weight_linear", "fused_linear"]
-        and n != "w4a8_linear"
+        and n not in ("w4a8_linear", "route_tokens", "experts_mlp")
         and not n.startswith("fused_add")
     ],
 )

@@ -151,7 +151,7 @@ def test_inplace_ops_write_nothing_outside_the_view(name, layout, device):
         (name, shape)
         for name in ROW_OPS
         for shape in [(3, 0, 2560), (0, 32), (3, 0)]
-        if shape[-1] or name != "sample_tokens"
+        if shape[-1] or name not in ("sample_tokens", "route_tokens")
     ],
 )
 def test_empty(name, shape, device):

@@ -25,8 +25,11 @@ def assert_opcheck_passes(name, args, kwargs):
 
 
 def test_every_registered_op_has_samples():
-    # That one only hides a loop over other ops from the compiler, and has its opcheck beside the loss's tests.
-    names = set(torch._C._dispatch_get_all_op_names()) - {"blockops::_linear_cross_entropy"}
+    # These only hide other ops from the compiler, and have their opchecks beside the tests of the loss and the experts.
+    names = set(torch._C._dispatch_get_all_op_names()) - {
+        "blockops::_linear_cross_entropy",
+        "blockops::_stacked_linear",
+    }
     assert {name.removeprefix("blockops::") for name in names if name.startswith("blockops::")} == set(SAMPLES)
 
 

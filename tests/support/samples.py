@@ -104,6 +104,10 @@ def make_inputs(name, device, shape=None, dtype=BF16, *, layout=None, **options)
         args, kwargs = _gated_delta(device, shape or (2, 4, 32, 64), dtype, **options)
     elif name == "sample_tokens":
         args, kwargs = _sampling(device, shape or (2, 3, WIDTH), dtype, **options)
+    elif name == "route_tokens":
+        args, kwargs = _routing(device, shape or (2, 3, WIDTH), dtype, **options)
+    elif name == "experts_mlp":
+        args, kwargs = _experts(device, shape or (2, 3, WIDTH), dtype, **options)
     elif name == "sweep_fp4":
         args, kwargs = _sweep(device, shape or (2, 3, WIDTH), dtype, **options)
     else:
@@ -256,6 +260,46 @@ def _gated_delta(device, shape, dtype, k_heads=2, taps=4, weight=SAME, **kwargs)
 def _sampling(device, shape, dtype, greedy=False, **kwargs):
     noise = [] if greedy else [torch.empty(shape).exponential_().to(device)]
     return (2 * randn(shape, dtype, device), *noise), kwargs
+
+
+def _routing(device, shape, dtype, top_k=4, bias=None, weights=None, **kwargs):
+    biases = [randn(shape[-1:], bias, device) / 8] if bias else []
+    return (2 * randn(shape, dtype, device), top_k, *biases), {**kwargs, "dtype": weights} if weights else kwargs
+
+
+def _stack(format, device, dtype, count, outputs, width, **options):
+    """Data, scales and global scales, or fewer. Each expert's products are of about the size of its input."""
+    if format == "plain":
+        return [randn((count, outputs, width), dtype, device) / max(width, 1) ** 0.5]
+    data, scales, *_ = zip(
+        *(quantized_weight(format, "cpu", outputs, width, **options) for _ in range(count)), strict=True
+    )
+    data, scales = (
+        torch.stack([bits.view(torch.uint8) for bits in each]).view(each[0].dtype) for each in (data, scales)
+    )
+    size, stack = max(width, 1) ** -0.5, [data, scales]
+    if format == "nvfp4":
+        global_scales = (torch.rand(count) + 0.5) * size / 300
+        stack.append(1 / global_scales if options.get("inverse_global_scale") else global_scales)
+    elif format == "mxfp4":
+        scales.view(torch.uint8).sub_(round(-math.log2(size)))
+    else:
+        scales.mul_(3 * size)
+    return [each.to(device) for each in stack]
+
+
+def _experts(
+    device, shape, dtype, format="nvfp4", experts=4, top_k=2, inner=64, bias=SAME, index=torch.int64, scaled_by="block",
+    **kwargs,
+):  # fmt: skip
+    sizes = [(inner, shape[-1]), (inner, shape[-1]), (shape[-1], inner)]
+    options = dict(scaled_by=scaled_by, inverse_global_scale=kwargs.get("inverse_global_scale"))
+    stacks = [_stack(format, device, dtype, experts, *each, **options) for each in sizes]
+    lists = [*map(list, zip(*stacks, strict=True)), [], []][:3]
+    biases = [randn((experts, count), dtype if bias is SAME else bias, device) for count, _ in sizes] if bias else []
+    weights, indices = torch.rand(*shape[:-1], experts).topk(top_k)
+    routing = indices.to(device, index), weights.to(device, dtype)
+    return (randn(shape, dtype, device), *routing, *lists, biases), kwargs
 
 
 def _sweep(device, shape, dtype, **kwargs):
@@ -473,6 +517,21 @@ _OPTIONS = {
         "many-rows": dict(shape=(1001, WIDTH)),
         "empty": _ROWS["empty"],
     },
+    "route_tokens": {
+        **_FEW,
+        "every-option": dict(
+            shape=(9, 160), bias=FP32, score="sigmoid", groups=8, top_groups=3, scale=2.5, weights=FP32
+        ),
+        "fp32-unnormalized": dict(shape=(5, 60), dtype=FP32, renormalize=False, layout=transposed),
+        "empty": _ROWS["empty"],
+    },
+    "experts_mlp": {
+        **_FEWEST,
+        "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], format="mxfp4", activation="clamped_swiglu", limit=1.5),
+        "one-row": dict(shape=(1, WIDTH)),
+        "fp32-fp8": dict(shape=(5, 136), dtype=FP32, format="fp8", inner=24, bias=None, activation="geglu"),
+        "empty": _ROWS["empty"],
+    },
     "sweep_fp4": {
         **_FEWEST,
         "fp16-misaligned": dict(**_ROWS["fp16-misaligned"], format="mxfp4"),
@@ -503,7 +562,7 @@ BACKWARD_SAMPLES = [sample for op in BACKWARD_OPS for sample in SAMPLES[op]]
 OPS = [op for op in SAMPLES if op not in BACKWARD_OPS]
 CORE_OPS = [op for op in OPS if op not in _SPARED]
 # The products may call cuBLAS, and copy the operands that do not suit it or their kernel.
-PRODUCTS = ["fp8_linear", *PACKED_PRODUCTS, "w4a8_linear", "fused_linear"]
+PRODUCTS = ["fp8_linear", *PACKED_PRODUCTS, "w4a8_linear", "fused_linear", "experts_mlp"]
 # These share a row's work among blocks or warps, for which they may take scratch memory and further launches.
 SPLITTING_OPS = ["decode_attention", "decode_gated_delta", "sample_tokens", "sweep_fp4"]
 # One launch, which allocates nothing but the outputs.

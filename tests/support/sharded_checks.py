@@ -54,6 +54,8 @@ CASES = [
     ("qk_norm_rope", (5, 4, 128), (0, 1), dict(k_heads=1, positions=None)),
     ("nvfp4_global_scale", (4, 128), (), {}),
     ("sample_tokens", (3, 5, 128), (0, 1), dict(top_k=5)),
+    ("route_tokens", (3, 5, 128), (0, 1), {}),
+    ("experts_mlp", (3, 5, 128), (0, 1), {}),
     ("sweep_fp4", (3, 5, 128), (0, 1), {}),
     ("quantize_block_scaled", (4, 128), (), {}),
     ("quantize_mxfp8", (3, 96), (0,), {}),
@@ -135,12 +137,15 @@ def assert_equal(sharded, whole, exact=False):
             torch.testing.assert_close(local, expected, rtol=1e-5, atol=1e-5 * expected.abs().max().item())
 
 
+WITH_INDICES = "sample_tokens", "route_tokens", "experts_mlp"
+
+
 def results(name, args, kwargs):
     return *as_tuple(getattr(ops, name)(*args, **kwargs)), *(args[i] for i in MUTATED.get(name, ()))
 
 
 def an_op_along_every_dimension(name, shape, free, options, mesh):
-    has_gradients = "quantize" not in name and "fp" not in name and name not in [*MUTATED, "sample_tokens"]
+    has_gradients = "quantize" not in name and "fp" not in name and name not in [*MUTATED, *WITH_INDICES]
     args, kwargs = make_inputs(name, mesh.device_type, shape, **options, **{"dtype": FP32} if has_gradients else {})
     learned = [i for i, t in enumerate(args[: 4 if "norm" in name else 2]) if has_gradients and t is not None]
     for i in learned:

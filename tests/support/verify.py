@@ -3,6 +3,7 @@
 import functools
 
 import decoding_oracles
+import expert_oracles
 import faithful_oracle
 import format_oracles
 import gated_delta_oracle
@@ -136,6 +137,12 @@ def check(name, results, args, kwargs):
         _check_attention(*results, args, kwargs)
     elif name == "decode_gated_delta":
         _check_gated_delta(*results, args, kwargs)
+    elif name == "route_tokens":
+        _check_routing(*results, args, kwargs)
+    elif name == "experts_mlp":
+        exact, error = expert_oracles.experts_mlp(*args, **kwargs)
+        assert results[0].dtype == args[0].dtype
+        assert_accurate(*results, exact, slack=error)
     elif name == "sweep_fp4":
         sweep_oracle.check(results, *args, **kwargs)
     elif name == "sample_tokens":
@@ -316,6 +323,17 @@ def _check_gated_delta(y, history, state, args, kwargs):
         # The convolution, the norms, the decay and the sums each round in fp32.
         assert_accurate(result, exact, slack=4 * _sum_error(args[0]) * terms)
     assert_same_bits(history, expected_history)
+
+
+def _check_routing(weights, indices, args, kwargs):
+    assert (weights.dtype, indices.dtype) == (kwargs.get("dtype") or args[0].dtype, torch.int64)
+    expert_oracles.assert_best_picks(indices.cpu(), *args, **kwargs)
+    exact, logits = expert_oracles.routing_weights(indices.cpu(), *args, **kwargs), args[0].double()
+    # An exponent is rounded, by more the larger it is.
+    distances = (logits.amax(-1, keepdim=True) - logits.gather(-1, indices.cpu())).nan_to_num(0, 0, 0)
+    assert_accurate(
+        weights, exact, slack=torch.finfo(torch.promote_types(weights.dtype, FP32)).eps * distances * exact.abs()
+    )
 
 
 def _check_attention(y, keys, values, args, kwargs):

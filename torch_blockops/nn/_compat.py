@@ -5,13 +5,6 @@ from typing import Any
 from torch import Tensor
 
 
-def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """PyTorch's grouped product, or a loop for the devices and dtypes that it lacks."""
-    from transformers.integrations.moe import _grouped_mm
-
-    return _grouped_mm(rows, matrices, offs=ends)
-
-
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     """The family's own activation. Llama 4's experts predate the interface that names it."""
     if hasattr(experts, "_apply_gate"):

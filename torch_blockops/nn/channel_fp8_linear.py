@@ -31,9 +31,5 @@ class ChannelFP8Linear(FP8Linear):
         return (self._blockwise_product(x, ones, torch.float32) * self.weight_scale_inv[:, 0]).to(dtype)
 
     def _decoded_weight(self, dtype: torch.dtype) -> Tensor:
-        return self._decoded_stack(dtype, self.weight, self.weight_scale_inv)
-
-    @staticmethod
-    def _decoded_stack(dtype: torch.dtype, *buffers: Tensor) -> Tensor:
-        data, scales = buffers
-        return dequantize_fp8(data, scales.repeat_interleave(ceil_div(data.shape[-1], BLOCK), -1), dtype=dtype)
+        scales = self.weight_scale_inv.repeat_interleave(ceil_div(self.weight.shape[-1], BLOCK), -1)
+        return dequantize_fp8(self.weight, scales, dtype=dtype)

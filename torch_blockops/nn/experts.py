@@ -3,9 +3,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_blockops.functional.experts import experts_mlp
+from torch_blockops.models.originals import is_watched
+from torch_blockops.models.recognition.expert_gates import activation_of, gate_and_up, learn_activation
 from torch_blockops.nn import _compat
 from torch_blockops.nn.expert_form import ExpertForm
 from torch_blockops.nn.stacked_linear import StackedLinear
+from torch_blockops.reference.experts import biased, mixed
+
+# Elsewhere the op is its fp64 reference, which is slow and rounds otherwise than the stock module.
+FUSED_ON = ("cuda",)
+
+
+def biases_of(experts: Any, form: ExpertForm) -> list[Tensor]:
+    """As `experts_mlp` takes them."""
+    joined = getattr(experts, "gate_up_proj_bias", None)
+    return [] if joined is None else [*gate_and_up(joined, not form.is_interleaved), experts.down_proj_bias]
 
 
 class QuantizedExperts(torch.nn.Module):
@@ -26,6 +39,11 @@ class QuantizedExperts(torch.nn.Module):
         for name in self.form.parameters:
             self.register_parameter(f"{name}_bias", None)
         self.num_experts = self.down_proj.count
+        learn_activation(weightless)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        learn_activation(self.weightless)
 
     @property
     def weightless(self) -> Any:
@@ -42,40 +60,35 @@ class QuantizedExperts(torch.nn.Module):
         device = "cuda" if hidden_states.is_cuda else "cpu"
         x = hidden_states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else hidden_states
         if top_k_index is None or top_k_weights is None:
-            everyone = torch.arange(self.num_experts, device=x.device)[:, None]
-            return self._mlp(x.unflatten(0, (self.num_experts, -1)), everyone, None, None).flatten(0, 1)
-        # Under expert parallelism, the index of another process's expert is out of range.
-        is_absent = (top_k_index < 0) | (top_k_index >= self.num_experts)
-        outputs = self._routed(x, top_k_index.masked_fill(is_absent, self.num_experts))
-        weighted = outputs.masked_fill(is_absent[..., None], 0) * top_k_weights.masked_fill(is_absent, 0)[..., None]
-        return weighted.sum(1).to(hidden_states.dtype)
+            everyone = torch.arange(self.num_experts, device=x.device)
+            return self._mlp(x.unflatten(0, (self.num_experts, -1)), everyone).flatten(0, 1)
+        fused = self._fused_arguments() if x.device.type in FUSED_ON else None
+        if fused is None:
+            return mixed(x, top_k_index, top_k_weights, self.num_experts, self._mlp).to(hidden_states.dtype)
+        return experts_mlp(x, top_k_index, top_k_weights, **fused).to(hidden_states.dtype)
 
-    def _routed(self, x: Tensor, index: Tensor) -> Tensor:
-        """Return [tokens, k, hidden], the output of each expert that a token picked."""
-        experts, k, last = index.flatten(), index.shape[1], self.num_experts - 1
-        if self._decodes_each_pick(x, len(experts)):
-            chosen = experts.clamp(max=last)
-            outputs = self._mlp(x.repeat_interleave(k, 0)[:, None], chosen[:, None], chosen, None)[:, 0]
-        else:
-            experts, order = experts.sort(stable=True)
-            ends = torch.searchsorted(experts, torch.arange(last + 1, device=x.device), right=True, out_int32=True)
-            outputs = self._mlp(x[order // k], experts.clamp(max=last), None, ends)[order.argsort()]
-        return outputs.unflatten(0, index.shape)
+    def _fused_arguments(self) -> dict[str, Any] | None:
+        """Those of `experts_mlp`, if it computes what the children and the family's activation do."""
+        activation = activation_of(self.weightless)
+        if activation is None:
+            return None
+        gate, up, down = projections = [getattr(self, name) for name in ("gate_proj", "up_proj", "down_proj")]
+        if not gate.layer_class is up.layer_class is down.layer_class or any(is_watched(each) for each in projections):
+            return None
+        lists = zip(
+            ("weights", "scales", "global_scales"), zip(gate.stack, up.stack, down.stack, strict=True), strict=False
+        )
+        arguments = {name: list(tensors) for name, tensors in lists}
+        return {**arguments, **activation, "biases": biases_of(self, self.form), "inverse_global_scale": True}
 
-    def _decodes_each_pick(self, x: Tensor, picks: int) -> bool:
-        # A grouped product needs rows of whole 16 bytes, and on some GPUs waits for the host, which a graph cannot.
-        is_aligned = self.down_proj.in_features % 8 == 0 and self.down_proj.out_features % 8 == 0
-        is_captured = x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
-        return picks <= self.num_experts or is_captured or not is_aligned
-
-    def _mlp(self, rows: Tensor, owners: Tensor, chosen: Tensor | None, ends: Tensor | None) -> Tensor:
-        """`owners` has each row's expert."""
+    def _mlp(self, rows: Tensor, owners: Tensor) -> Tensor:
+        """The arguments are those of a `StackedLinear`."""
         form = self.form
 
         def projected(x: Tensor, parameter: str) -> Tensor:
-            parts = [getattr(self, name)(x, chosen, ends) for name in form.parameters[parameter]]
-            y, bias = form.join(parts, -1) if len(parts) > 1 else parts[0], getattr(self, f"{parameter}_bias")
-            return y if bias is None else y + bias[owners].to(y.dtype)
+            parts = [getattr(self, name)(x, owners) for name in form.parameters[parameter]]
+            y = form.join(parts, -1) if len(parts) > 1 else parts[0]
+            return biased(y, getattr(self, f"{parameter}_bias"), owners)
 
         if form.has_gate:
             hidden = _compat.apply_gate(self.weightless, projected(rows, "gate_up_proj"))

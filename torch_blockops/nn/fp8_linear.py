@@ -102,9 +102,3 @@ class FP8Linear(QuantizedLinear):
 
     def _decoded_weight(self, dtype: torch.dtype) -> Tensor:
         return dequantize_fp8(self.weight, self.weight_scale_inv, block="128x128", dtype=dtype)
-
-    @staticmethod
-    def _decoded_stack(dtype: torch.dtype, *buffers: Tensor) -> Tensor:
-        data, scales = buffers
-        # With a scale for each row, no block lies across two layers.
-        return dequantize_fp8(data, scales.repeat_interleave(BLOCK, 1)[:, : data.shape[1]], dtype=dtype)

@@ -49,9 +49,4 @@ class MXFP4Linear(FP4Linear):
         return mxfp4_linear(x, self.weight_packed, self.weight_scale, self.bias)
 
     def _decoded_weight(self, dtype: torch.dtype) -> Tensor:
-        return self._decoded_stack(dtype, self.weight_packed, self.weight_scale)
-
-    @staticmethod
-    def _decoded_stack(dtype: torch.dtype, *buffers: Tensor) -> Tensor:
-        data, scales = buffers
-        return dequantize_mxfp4(data, scales.view(torch.float8_e8m0fnu), dtype=dtype)
+        return dequantize_mxfp4(self.weight_packed, self.weight_scale.view(torch.float8_e8m0fnu), dtype=dtype)

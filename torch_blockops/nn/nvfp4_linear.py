@@ -67,13 +67,6 @@ class NVFP4Linear(FP4Linear):
             self.weight_packed, self.weight_scale, self.weight_global_scale, dtype=dtype, inverse_global_scale=True
         )
 
-    @staticmethod
-    def _decoded_stack(dtype: torch.dtype, *buffers: Tensor) -> Tensor:
-        data, scales, inverse_global_scales = buffers
-        # A code times its block's scale is exact in 16 bits, so the division is the one rounding.
-        unscaled = dequantize_nvfp4(data, scales, inverse_global_scales.new_ones(()), dtype=dtype)
-        return unscaled.div_(inverse_global_scales[..., None])
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles of release 0.1.0 hold the reciprocal of `weight_global_scale` as well.
         state["_buffers"].pop("_global_scale", None)

@@ -41,10 +41,5 @@ class QuantizedLinear(QuantizedModule):
     def _decoded_weight(self, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
-    @staticmethod
-    def _decoded_stack(dtype: torch.dtype, *buffers: Tensor) -> Tensor:
-        """Decode the stacked `_weight_buffers` of several layers, as [layers, N, K]."""
-        raise NotImplementedError
-
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
