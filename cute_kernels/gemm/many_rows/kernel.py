@@ -90,6 +90,7 @@ class ManyRowsKernel:
         def consume() -> None:
             cute.arch.setmaxregister_increase(consumer_registers)
             loop = MainLoop(layout, self.architecture, shared, weights, x)
+            when(Schedule(*call.tuned).shared_tiles > 0, lambda: stream_k.lower_flag(loop, scratch))
 
             def take(turn: Int32, segment: Segment) -> None:
                 epilogue = Epilogue(loop, call, segment.work)

@@ -36,6 +36,11 @@ def _flag(loop: MainLoop, scratch: Int64, clusters_back: Int32 | int) -> Int64:
     return scratch + Int64((cta * loop.tile.warps + loop.warp) * _warp_bytes(loop.tile))
 
 
+def lower_flag(loop: MainLoop, scratch: Int64) -> None:
+    """A kernel that discards lines from L2 can bring back what memory held before a flag was erased."""
+    when(loop.lane == 0, lambda: ptx.store_relaxed(_flag(loop, scratch, 0), Int64(0)))
+
+
 def publish(loop: MainLoop, scratch: Int64) -> None:
     flag = _flag(loop, scratch, 0)
     start = flag + Int64(LINE + 16 * loop.lane)
@@ -54,16 +59,13 @@ def collect(loop: MainLoop, scratch: Int64, clusters: Int32) -> None:
         ptx.store_relaxed(flag, Int64(0))
 
     def add(clusters_back: Int32) -> None:
-        first = _flag(loop, scratch, clusters_back) + LINE
-        start = first + Int64(16 * loop.lane)
+        start = _flag(loop, scratch, clusters_back) + Int64(LINE + 16 * loop.lane)
         for batch in range(0, len(sums), _FRAGMENTS_IN_FLIGHT):
             indices = range(len(sums))[batch : batch + _FRAGMENTS_IN_FLIGHT]
             loaded = [ptx.load_from_l2(Float32, start + index * _FRAGMENT_BYTES, 4) for index in indices]
             for index, values in zip(indices, loaded, strict=True):
                 for place, (own, other) in enumerate(zip(elements(sums[index]), values, strict=True)):
                     sums[index][place] = own + other
-        cute.arch.sync_warp()
-        repeat(LINE * loop.lane, len(sums) * _FRAGMENT_BYTES, 32 * LINE, lambda at: ptx.discard_line(first + Int64(at)))
 
     repeat(loop.lane + 1, end, 32, take_flag)
     cute.arch.sync_warp()
