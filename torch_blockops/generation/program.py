@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_blockops import _compat
-from torch_blockops.generation import fingerprint, fusing, launches, model_checks
+from torch_blockops.generation import fingerprint, fusing, launches, mixtures, model_checks
 from torch_blockops.generation.attention_calls import Padding
 from torch_blockops.generation.examples import Examples
 from torch_blockops.generation.refusal import RefusedError
@@ -138,6 +138,7 @@ def _program(model: Any, signature: Signature, tracer: StepTracer) -> Program:
     logits = tracer.logits(model, inputs | {signature.cache_name: CacheStandIn(tracer)})
     queries = [node.args[2].example for node in tracer.nodes if node.target is launches.attend]
     angles = _look_up_angles(tracer, positions.node_)
+    mixtures.fuse_sums(tracer.nodes, logits, tracer.mixed, tracer.writers)
     lines = tracer.facts.lines(fusing.fused(tracer.nodes, logits, tracer.writers), logits)
     run = tracer.facts.function("self, state, tokens, positions", lines)
     return Program(run, tracer.windows, tracer.recurrent, angles, {(q.shape[-1], q.dtype) for q in queries})

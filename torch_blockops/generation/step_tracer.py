@@ -17,7 +17,7 @@ from torch.nn import Module
 from transformers.modeling_utils import AttentionInterface
 
 from torch_blockops import _compat
-from torch_blockops.generation import attention_calls, gated_delta, launches, model_checks, recurrent
+from torch_blockops.generation import attention_calls, gated_delta, launches, mixtures, model_checks, recurrent
 from torch_blockops.generation.attention_calls import Mask
 from torch_blockops.generation.examples import Examples, state_unchanged
 from torch_blockops.generation.stand_ins import Appended, CacheStandIn, OtherUse, Unknown
@@ -28,6 +28,7 @@ from torch_blockops.models.recognition.memory import Memory
 from torch_blockops.models.recognition.norms import NORMS
 from torch_blockops.models.recognition.rewiring import REWIRINGS
 from torch_blockops.models.recognition.rotations import Call, call_of, rotation_of
+from torch_blockops.models.recognition.routers import ROUTERS
 from torch_blockops.models.recognition.tables import TABLES, Tables
 from torch_blockops.nn import FP8Linear, MXFP4Linear, NVFP4Linear
 from torch_blockops.nn.channel_fp8_linear import ChannelFP8Linear
@@ -73,6 +74,9 @@ class StepTracer(Tracer):
         self.tables: dict[Node, tuple[Tables, Call]] = {}
         # The nodes that write to one of their inputs.
         self.writers: set[Node] = set()
+        # The results of mixtures of experts, and their routers.
+        self.mixed: list[Node] = []
+        self._routers: set[Module] = set()
         self._once: dict[Any, Any] = {}
 
     def is_symbolic(self, source: str, value: Any) -> bool:
@@ -257,13 +261,32 @@ class StepTracer(Tracer):
         is_table = tables is not None and (tables.doubled is not None or tables.is_by_position)
         if not is_table and (not model_checks.is_library_class(stock_class(module)) or self._is_gated(held)):
             return self.forward(held, args, kwargs)
+        if (mixed := self._enter_mixture(held, args, kwargs)) is not None:
+            return mixed
         self.called.add(module)
         if not is_table:
             model_checks.check_classes(module, self.facts)
         node = Node("module", held.source_, self.lower(tuple(args)), self.lower(kwargs), module)
         if is_table and tables is not None and call is not None:
             self.tables[node] = tables, call
-        return self._call_whole(node)
+        result = self._call_whole(node)
+        if module in self._routers and (router := self._learn(ROUTERS, held)):
+            mixtures.fuse_router(self.nodes, node, router, self.examples)
+        return result
+
+    def _enter_mixture(self, held: Held, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """None for any other module, and for a mixture that can only be called whole."""
+        router, count = mixtures.router_of(unheld(held)), len(self.nodes)
+        if router is None:
+            return None
+        self._routers.add(router)
+        try:
+            result = self.forward(held, args, kwargs)
+        except Untraceable:
+            self.nodes[count:] = [node for node in self.nodes[count:] if node.kind == "read"]
+            return None
+        self.mixed += [each.node_ for each in leaves(result) if type(each) is Symbol]
+        return result
 
     def _is_gated(self, held: Held) -> bool:
         has_children = next(unheld(held).children(), None) is not None

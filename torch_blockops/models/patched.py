@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch_blockops.models import fp8_inputs, fusions, old_pickles
+from torch_blockops.models import fp8_inputs, fusions, old_pickles, stock_experts
 from torch_blockops.models.recognition.attentions import ATTENTIONS, NOTE
 from torch_blockops.models.recognition.norms import NORMS
 from torch_blockops.models.recognition.rewiring import REWIRINGS
@@ -46,6 +46,14 @@ def _rewired(stock: Any) -> Callable[..., Any]:
     return forward
 
 
+def _experts(stock: Any) -> Callable[..., Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        y = stock_experts.fused(self, *args) if len(args) == 3 and not kwargs else None
+        return stock.forward(self, *args, **kwargs) if y is None else y
+
+    return forward
+
+
 @functools.cache
 def subclass(stock: Any, kind: str) -> type:
     def reduce(self: Any, protocol: int) -> Any:
@@ -63,9 +71,9 @@ def subclass(stock: Any, kind: str) -> type:
             _, _, rotary, call = vars(self)[NOTE]
             if rotary is not None:
                 TABLES.learn(rotary, call)
-        _MEMORIES[kind].learn(self)
+        (stock_experts.obstacle if kind == "experts" else _MEMORIES[kind].learn)(self)
 
-    forward: Any = {"norm": _norm, "attention": _attention, "rewired": _rewired}[kind](stock)
+    forward: Any = {"norm": _norm, "attention": _attention, "rewired": _rewired, "experts": _experts}[kind](stock)
     forward = functools.wraps(stock.forward)(copy_of(forward, forward.__globals__, forward.__closure__))
     members = {"__module__": __name__, "__reduce_ex__": reduce, "__setstate__": restore, "forward": forward}
     cls: Any = type(stock)(stock.__name__, (stock,), members | {"_blockops_stock": stock})

@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module
 
 from torch_blockops import _compat
+from torch_blockops.models import stock_experts
 from torch_blockops.models.recognition import attentions
 from torch_blockops.models.recognition.gates import ACTIVATIONS
 from torch_blockops.models.recognition.norms import NORMS, NOT_A_NORM
@@ -98,7 +99,8 @@ def _of_other(module: Module) -> Verdict | None:
     if not has_children and ACTIVATIONS.of(module):
         return None
     if any(each.ndim > 2 for each in module.parameters(recurse=False)):
-        return Verdict(module, None, "it holds a stack of matrices, as experts do")
+        reason = stock_experts.obstacle(module)
+        return Verdict(module, None, reason) if reason else Verdict(module, "experts", "experts_mlp")
     rewiring = REWIRINGS.learn(module)
     if rewiring.result:
         return Verdict(module, "rewired", " and ".join(rewiring.result.ops))

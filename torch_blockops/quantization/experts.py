@@ -13,6 +13,7 @@ from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.nn.stacked_linear import StackedLinear
 from torch_blockops.quantization._compat import PLACEMENT_ATTRIBUTES
+from torch_blockops.tracing.tracer import stock_class
 
 
 def is_llama4_experts(module: Module) -> bool:
@@ -33,7 +34,7 @@ def has_known_form(experts: Module) -> bool:
     weights, held = ExpertForm.of(experts).parameters, dict(experts.named_parameters())
     biases = [f"{name}_bias" for name in weights] if getattr(experts, "has_bias", False) else []
     return (
-        type(experts).__module__.startswith("transformers.")
+        stock_class(experts).__module__.startswith("transformers.")
         and held.keys() == {*weights, *biases}
         and not list(experts.buffers())
         and not getattr(experts, "has_post_expert_norm", False)

@@ -24,6 +24,7 @@ from torch_blockops.quantization.formats import Format, format_named, head_forma
 from torch_blockops.quantization.head import is_tied, untie
 from torch_blockops.quantization.layer_choice import Choice, choose_layers
 from torch_blockops.quantization.layer_quantizer import LayerQuantizer, check_weight, linear_of
+from torch_blockops.tracing.tracer import stock_class
 from torch_blockops.training.fp8 import ending_fp8_training
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -147,7 +148,7 @@ def _check_unchanged(name: str, layer: Module, own: Collection[str]) -> None:
     for what, has_it in (
         ("hooks", has_any_hooks(layer)),
         ("a forward of its own", not is_stock),
-        ("a class whose forward has been replaced", not has_original_forward(type(layer))),
+        ("a class whose forward has been replaced", not has_original_forward(stock_class(layer))),
         (f"the added {', '.join(added)}", added),
     ):
         if has_it:
