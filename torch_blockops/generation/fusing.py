@@ -42,6 +42,8 @@ class _Fuser:
         for node in self._nodes:
             if node.target is launches.attend:
                 self._fuse_heads(node)
+            elif norm := self._norm_at(node):
+                self._fuse_sum_of_norm(node, norm)
         by_gate = {gate.gate: node for node, gate in gates.items()}
         unfused = set(gates)
         for node in self._nodes:
@@ -81,6 +83,18 @@ class _Fuser:
             return None
         x = node.args[0].example
         return norm if (weight.dtype, weight.shape) == (x.dtype, x.shape[-1:]) else None
+
+    def _fuse_sum_of_norm(self, node: Node, norm: Norm) -> None:
+        """No product can add a sublayer's normalized output, and PyTorch's add would not overlap its neighbours."""
+        total = node.args[0]
+        terms = arguments(total, "add")
+        if terms is None or not all(type(each) is Node and _are_alike(each, total) for each in terms):
+            return
+        if any(map(self._norm_at, terms)) and self._can_move(total, node):
+            module = self._new(total, "read", node.target)
+            pair = self._new(total, "function", launches.add_and_norm, *terms, norm, module)
+            _become(node, operator.getitem, pair, 0)
+            _become(total, operator.getitem, pair, 1)
 
     def _can_join(self, x: Node, group: Sequence[Node]) -> bool:
         return (

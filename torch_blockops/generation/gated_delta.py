@@ -4,7 +4,6 @@ Its parts are guessed by their names. The guess stands only if the module's own 
 reference does with them.
 """
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,7 +27,8 @@ weights_of = operator.attrgetter("conv1d.weight", "A_log", "dt_bias", "norm.weig
 eps_of = operator.attrgetter("norm.variance_epsilon")
 # The proof's time grows with the batch, and two sequences show whether they mix.
 _MOST_SEQUENCES = 2
-_are_identical = functools.lru_cache(16)(identities.are_identical)
+# By a module's recording and its eps. Each layer is recorded, but those that are alike share a proof.
+_VERDICTS: dict[tuple[identities.Recording, float], bool] = {}
 
 
 def launch(state: State, index: int, products: Sequence[Tensor], weights: Sequence[Tensor], eps: float) -> Tensor:
@@ -88,8 +88,12 @@ def is_gated_delta(
 
     inputs = [x, *unknowns, *weights, *recurrent.tensors(layer)]
     try:
-        # The op's own checks.
-        examples.run("the op", _step, decode_gated_delta, layer, products, weights, eps)
-        return _are_identical(*(examples.run("a step", identities.recorded, each, inputs) for each in (stock, ours)))
+        theirs = examples.run("a step", identities.recorded, stock, inputs)
+        if (theirs, eps) not in _VERDICTS:
+            # The op's own checks.
+            examples.run("the op", _step, decode_gated_delta, layer, products, weights, eps)
+            reference_step = examples.run("a step", identities.recorded, ours, inputs)
+            _VERDICTS[theirs, eps] = identities.are_identical(theirs, reference_step)
+        return _VERDICTS[theirs, eps]
     except Untraceable:
         return False

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_blockops.functional.attention import decode_attention
 from torch_blockops.functional.fused_linear import fused_linear
+from torch_blockops.functional.norm import fused_add_rms_norm
 from torch_blockops.models import fusions
 from torch_blockops.models.recognition.norms import Norm
 from torch_blockops.models.recognition.rotations import Rotation
@@ -90,6 +91,10 @@ def project(
         options |= {"norm_weight": weight, "eps": eps, "weight_offset": norm[0].weight_offset}
     y = fused_linear(x, **options, activation=activation, residual=residual)
     return y if activation or len(linears) == 1 else y.split([each.shape[0] for each in options["weights"]], -1)
+
+
+def add_and_norm(x: Tensor, residual: Tensor, norm: Norm, module: Any) -> tuple[Tensor, Tensor]:
+    return fused_add_rms_norm(x, residual, *norm.parts(module), weight_offset=norm.weight_offset)
 
 
 @dataclass(frozen=True)
