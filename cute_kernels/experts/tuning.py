@@ -6,10 +6,10 @@ from cute_kernels.gemm.many_rows.tile import RingLayout, WideTile
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.tile import SLAB
 
-_UNSORTED = WideTile(8, weight_stages=8, x_lines=4)
+_UNSORTED = WideTile(8, weight_stages=8, x_lines=2)
 # By the most picks that an expert has on average. A busy one takes several tiles.
 _SORTED = {
-    20: WideTile(32, weight_stages=8, x_lines=4),
+    20: WideTile(32, weight_stages=8, x_lines=2),
     48: WideTile(64, weight_stages=6, x_lines=2),
     0: WideTile(128, weight_stages=4),
 }
@@ -24,6 +24,4 @@ def choose(problem: Problem, tokens: int, top_k: int, experts: int) -> WideTile:
     tile = _UNSORTED
     if sorts(tokens, top_k, experts):
         tile = next((each for most, each in _SORTED.items() if tokens * top_k <= most * experts), _SORTED[0])
-    slabs = RingLayout(problem, tile).depth // SLAB
-    # A stage needs two groups of wgmmas, so that one can be decoded while the other runs.
-    return replace(tile, x_lines=min(tile.x_lines, slabs), group=min(tile.group, 2 * slabs * tile.weight_tiles))
+    return replace(tile, x_lines=min(tile.x_lines, RingLayout(problem, tile).depth // SLAB))

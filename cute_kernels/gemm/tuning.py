@@ -195,6 +195,6 @@ def choose(
     spread_tiles = [spread(problem, replace(each, rows=most, tma=True), outputs, multiprocessors) for each in shapes]
     tile = min(filter(None, spread_tiles), key=busiest_rows, default=None)
     if tile is None:
-        tile = max(TILES[kind, tma][most], key=merit)
+        tile = max((t for t in TILES[kind, tma][most] if not (t.wgmma and problem.width % 128)), key=merit)
         tile = replace(_FOR_LONG_ROWS.get(tile, tile) if problem.width >= _LONG else tile, rows=most, tma=tma)
     return tile, _pacing(problem, tile, outputs)

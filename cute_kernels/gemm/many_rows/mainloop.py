@@ -73,7 +73,7 @@ class MainLoop:
 
         repeat(segment.first_stage, segment.end_stage, 1, consume)
         mma.finish_wgmma(list(itertools.chain(*self.sums)))
-        for group in range(-self.tile.pending, 0):
+        for group in range(-self.layout.pending, 0):
             when(self._ends_x_stage(group), self._release_x)
         return list(factors)
 
@@ -161,6 +161,6 @@ class MainLoop:
                 self._weights.advance()
             if group + 1 == tile.lead:
                 when(opens & (self.warp < 4), lambda: ptx.arrive_at_barrier_of(tile.warpgroups * WARPGROUP))
-            mma.await_wgmmas(tile.pending)
-            if self._ends_x_stage(group - tile.pending):
-                when(group >= tile.pending or continues, self._release_x)
+            mma.await_wgmmas(self.layout.pending)
+            if self._ends_x_stage(group - self.layout.pending):
+                when(group >= self.layout.pending or continues, self._release_x)

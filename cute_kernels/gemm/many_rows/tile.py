@@ -8,7 +8,7 @@ from cute_kernels.gemm.operands import weight_panels
 from cute_kernels.gemm.panel import LINE, CopiedPanel, Panel
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.shared import room
-from cute_kernels.gemm.tile import STEP, WEIGHT_ROWS, X_ROWS
+from cute_kernels.gemm.tile import SLAB, STEP, WEIGHT_ROWS, X_ROWS
 from cute_kernels.gemm.weights.fp4 import ENTRY_BYTES, TABLE_ENTRIES
 
 WARPGROUP = 128
@@ -64,6 +64,11 @@ class RingLayout:
     def depth(self) -> int:
         """A stage of the weight has one line of each row's codes."""
         return STEP * LINE // self.problem.weights.planes[0].step_bytes
+
+    @property
+    def pending(self) -> int:
+        """A short stage would load a fragment's registers anew while a wgmma of the stage before still reads them."""
+        return self.tile.pending if self.depth >= 4 * SLAB else 0
 
     @property
     def k_stages(self) -> int:
