@@ -10,7 +10,7 @@ from tiny_families import tiny_family
 from tiny_models import counted_ops, relative_error, token_ids
 
 import torch_blockops as ops
-from torch_blockops.models import stock_experts
+from torch_blockops.nn import experts as experts_module
 from torch_blockops.nn.experts import QuantizedExperts
 
 pytestmark = pytest.mark.full
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.full
 
 @pytest.fixture(autouse=True)
 def on_the_cpu_too(monkeypatch):
-    monkeypatch.setattr(stock_experts, "has_kernels", lambda device: True)
+    monkeypatch.setattr(experts_module, "has_kernels", lambda device: True)
 
 
 def patched(family="qwen3_moe", device="cpu"):

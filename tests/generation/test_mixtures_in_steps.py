@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_blockops import patch, quantize
 from torch_blockops.generation import step
-from torch_blockops.models import stock_experts
 from torch_blockops.models.recognition.routers import ROUTERS
 from torch_blockops.nn import experts
 
@@ -49,7 +48,7 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(step.Step, "_launch", counting)
     monkeypatch.setattr(experts, "FUSED_ON", ("cpu",))
-    monkeypatch.setattr(stock_experts, "has_kernels", lambda device: True)
+    monkeypatch.setattr(experts, "has_kernels", lambda device: True)
     return counted
 
 
@@ -71,8 +70,7 @@ def test_a_layer_is_eight_ops(family, format, steps):
 def test_the_tokens_are_the_stock_ones(family, format, steps):
     stock = quantize(mixture(family), format) if format else mixture(family)
     assert_same_tokens(patch(copy.deepcopy(stock)), stock, **prompt("cpu", 2), max_new_tokens=8, eos_token_id=None)
-    if family != "glm4_moe" or hasattr(stock.model.layers[0].mlp.gate, "topk_group"):
-        assert steps[-1]["route_tokens"] == LAYERS
+    assert steps[-1]["route_tokens"] == LAYERS
 
 
 def test_a_router_that_changes_between_calls_is_followed(steps):
@@ -117,7 +115,7 @@ def _with_a_hidden_write(logits):
 
 def _in_another_order(logits):
     _, weights, indices = _usual(logits)
-    return logits, indices, weights
+    return indices, logits, weights
 
 
 @pytest.mark.parametrize(
@@ -133,7 +131,7 @@ def test_near_misses_are_left(choose):
         def forward(self, x):
             return choose(F.linear(x, self.weight))
 
-    assert (ROUTERS.of(Router()) is not None) == (choose is _usual)
+    assert (ROUTERS.of(Router()) is not None) == (choose in (_usual, _in_another_order))
 
 
 @pytest.mark.gpu

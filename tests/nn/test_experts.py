@@ -95,6 +95,13 @@ def test_the_op_runs_where_it_has_the_activation(family, format, activation, tok
     assert [each["activation"] for each in fused_calls] == [activation] * bool(activation)
 
 
+@pytest.mark.full
+def test_llama4s_experts_take_their_shares_of_the_rows_on_the_op(device, fused_calls, monkeypatch):
+    monkeypatch.setattr(experts_module, "has_kernels", lambda device: True)
+    (ours, exact), x = pair("llama4_text", device=device), torch.randn(COUNT * 9, WIDTH).bfloat16()
+    assert relative_error(ours(x.to(device)).cpu(), exact(x.double())) < 0.01 and len(fused_calls) == 1
+
+
 def test_a_changed_activation_and_a_hook_are_obeyed(fused_calls):
     def check(ours, exact):
         assert relative_error(ours(*inputs), exact(inputs[0].double(), *inputs[1:])) < 1e-5

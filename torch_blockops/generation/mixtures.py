@@ -24,12 +24,12 @@ def router_of(block: Module) -> Module | None:
 
 def fuse_router(nodes: list[Node], call: Node, router: Router, examples: Examples) -> None:
     """`call` has run the stock module on examples, which tell the weights' dtype."""
-    logits, weights, _ = call.example
+    logits, weights, _ = (call.example[at] for at in router.order)
     if logits.ndim == 2 and len(call.args) == 1 and not call.kwargs:
         # The op refuses a few settings, such as more picks than the kept groups hold.
-        examples.run("a router", router, examples.module(call.held), call.args[0].example, weights.dtype)
+        examples.run("a router", router.run, examples.module(call.held), call.args[0].example, weights.dtype)
         nodes.insert(nodes.index(call), module := Node("read", call.target))
-        call.kind, call.target, call.args, call.held = "function", router, (module, *call.args, weights.dtype), None
+        call.kind, call.target, call.args, call.held = "function", router.run, (module, *call.args, weights.dtype), None
 
 
 def fuse_sums(nodes: list[Node], result: Node, outputs: Collection[Node], writers: Collection[Node]) -> None:

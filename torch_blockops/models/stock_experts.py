@@ -6,20 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops import _compat, gpu
+from torch_blockops import _compat
 from torch_blockops.functional.experts import experts_mlp
 from torch_blockops.models.originals import is_library_code
 from torch_blockops.models.recognition.expert_gates import activation_of, learn_activation
 from torch_blockops.models.recognition.memory import Memory
 from torch_blockops.nn.expert_form import ExpertForm
-from torch_blockops.nn.experts import biases_of
+from torch_blockops.nn.experts import biases_of, suits_kernels
 from torch_blockops.quantization.experts import has_known_form, is_stacked_experts
 from torch_blockops.tracing.graph import Untraceable
 from torch_blockops.tracing.tracer import Facts, stock_class
 
 # The implementations that `transformers` chooses by itself. Any other is the user's choice, and stays.
 _DEFAULTS = "auto", "grouped_mm", "batched_mm"
-_KERNEL_WIDTH = 64
 
 
 def _recognize(module: Any, facts: Facts, _: None) -> bool:
@@ -49,12 +48,6 @@ def obstacle(module: Any) -> str:
     return _INTERFACES.learn(module).reason or learn_activation(module)
 
 
-@_compat.constant_when_compiled
-def has_kernels(device: torch.device) -> bool:
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    return is_hopper and gpu.runs_kernels(device.index)
-
-
 def _is_plain(tensor: Any) -> bool:
     """A step of `generate` is first run on fake tensors."""
     return type(tensor) in (Tensor, torch.nn.Parameter) or isinstance(tensor, _compat.FakeTensor)
@@ -62,7 +55,9 @@ def _is_plain(tensor: Any) -> bool:
 
 def fused(module: Any, x: Any, indices: Any, weights: Any) -> Tensor | None:
     """None if the stock code must take the call, or is the better at it."""
-    if not all(_is_plain(each) for each in (x, indices, weights)) or not has_kernels(x.device):
+    if not all(_is_plain(each) for each in (x, indices, weights)):
+        return None
+    if not suits_kernels(x, *module.down_proj.shape[1:]):
         return None
     if getattr(module.config, "_experts_implementation", None) not in _DEFAULTS or module.is_transposed:
         return None
@@ -70,13 +65,12 @@ def fused(module: Any, x: Any, indices: Any, weights: Any) -> Tensor | None:
     if activation is None:
         return None
     joined, down, biases = module.gate_up_proj, module.down_proj, biases_of(module, ExpertForm.of(module))
-    if x.itemsize != 2 or not all(_is_plain(each) and each.dtype is x.dtype for each in (joined, down)):
+    if not all(_is_plain(each) and each.dtype is x.dtype for each in (joined, down)):
         return None
     if torch.is_grad_enabled() and any(each.requires_grad for each in (x, weights, joined, down, *biases)):
         return None
     # Autocast to another dtype would copy all the weights.
-    is_cast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) is not x.dtype
-    if is_cast or down.shape[1] % _KERNEL_WIDTH or down.shape[2] % _KERNEL_WIDTH:
+    if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) is not x.dtype:
         return None
     if not (joined.is_contiguous() and down.is_contiguous()):
         return None

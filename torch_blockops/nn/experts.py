@@ -3,6 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_blockops import gpu
+from torch_blockops._compat import constant_when_compiled
 from torch_blockops.functional.experts import experts_mlp
 from torch_blockops.models.originals import is_watched
 from torch_blockops.models.recognition.expert_gates import activation_of, gate_and_up, learn_activation
@@ -13,6 +15,18 @@ from torch_blockops.reference.experts import biased, mixed
 
 # Elsewhere the op is its fp64 reference, which is slow and rounds otherwise than the stock module.
 FUSED_ON = ("cuda",)
+_KERNEL_WIDTH = 64
+
+
+@constant_when_compiled
+def has_kernels(device: torch.device) -> bool:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper and gpu.runs_kernels(device.index)
+
+
+def suits_kernels(x: Tensor, *widths: int) -> bool:
+    """For the callers that have a better way than the one that `experts_mlp` falls back on."""
+    return x.itemsize == 2 and all(each % _KERNEL_WIDTH == 0 for each in widths) and has_kernels(x.device)
 
 
 def biases_of(experts: Any, form: ExpertForm) -> list[Tensor]:
@@ -59,13 +73,19 @@ class QuantizedExperts(torch.nn.Module):
         """Without a routing, as in Llama 4, each expert in turn takes an equal share of the rows."""
         device = "cuda" if hidden_states.is_cuda else "cpu"
         x = hidden_states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else hidden_states
-        if top_k_index is None or top_k_weights is None:
-            everyone = torch.arange(self.num_experts, device=x.device)
-            return self._mlp(x.unflatten(0, (self.num_experts, -1)), everyone).flatten(0, 1)
         fused = self._fused_arguments() if x.device.type in FUSED_ON else None
+        if top_k_index is None or top_k_weights is None:
+            return self._in_turn(x, fused)
         if fused is None:
             return mixed(x, top_k_index, top_k_weights, self.num_experts, self._mlp).to(hidden_states.dtype)
         return experts_mlp(x, top_k_index, top_k_weights, **fused).to(hidden_states.dtype)
+
+    def _in_turn(self, x: Tensor, fused: dict[str, Any] | None) -> Tensor:
+        everyone, shares = torch.arange(self.num_experts, device=x.device), x.unflatten(0, (self.num_experts, -1))
+        if fused is None or not suits_kernels(x, self.down_proj.in_features, self.down_proj.out_features):
+            return self._mlp(shares, everyone).flatten(0, 1)
+        indices = everyone[:, None, None].expand(-1, shares.shape[1], 1)
+        return experts_mlp(shares, indices, torch.ones_like(indices, dtype=x.dtype), **fused).flatten(0, 1)
 
     def _fused_arguments(self) -> dict[str, Any] | None:
         """Those of `experts_mlp`, if it computes what the children and the family's activation do."""

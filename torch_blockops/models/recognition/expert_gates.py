@@ -58,8 +58,13 @@ def _match(tracer: Tracer, is_concatenated: bool) -> str:
 
 
 def _recognize(module: Any, facts: Facts, _: None) -> _Parts:
-    if not hasattr(module, "_apply_gate") or not getattr(module, "has_gate", False):
+    if not getattr(module, "has_gate", True):
+        facts.add("not self.has_gate")
         raise Untraceable("it has no gate")
+    if not hasattr(module, "_apply_gate"):
+        # Llama 4's experts predate the interface. `nn._compat.apply_gate` states what they compute.
+        facts.add("not hasattr(self, '_apply_gate') and getattr(self, 'is_concatenated', True)")
+        return facts.function("self", ["return self.act_fn"])
     is_concatenated = getattr(module, "is_concatenated", True)
     facts.add(f"self.has_gate and getattr(self, 'is_concatenated', True) == {bool(is_concatenated)}")
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +21,13 @@ from torch_blockops.tracing.tracer import Facts, Tracer, paths
 
 _UNKNOWN = "it routes otherwise than route_tokens"
 _SAMPLE_TOKENS = 64
-# Takes the router, tokens [T, H], and the dtype of the weights.
-Router = Callable[[Any, Tensor, torch.dtype], tuple[Tensor, ...]]
+
+
+class Router(NamedTuple):
+    # Takes the module, tokens [T, H] and the dtype of the weights, and returns what the module does.
+    run: Callable[[Any, Tensor, torch.dtype], tuple[Tensor, ...]]
+    # The places of the logits, the weights and the indices among those results.
+    order: tuple[int, ...]
 
 
 def _softmax_first(logits: Any, top_k: Any, dim: int, is_sorted: bool) -> tuple[Any, ...]:
@@ -91,12 +96,20 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return fused_linear(x, [weight], biases=[] if bias is None else [bias])
 
 
-def _rewritten(tracer: Tracer) -> tuple[list[Node], Any]:
-    nodes, result, terms = tracer.nodes, tracer.result, Terms()
-    products = [node for node in nodes if arguments(node, "linear")]
-    if type(result) is not tuple or len(result) != 3 or len(products) != 1 or uncast(result[0]) is not products[0]:
+def _order(tracer: Tracer) -> tuple[int, ...]:
+    def role(node: Any) -> int:
+        is_index = type(node) is Node and node.name == "getitem" and node.args[1] == 1
+        return 2 if is_index else 0 if arguments(uncast(node), "linear") else 1
+
+    roles = [role(each) for each in tracer.result] if type(tracer.result) is tuple else []
+    if sorted(roles) != [0, 1, 2]:
         raise Untraceable("it does not return logits, weights and indices")
-    (logits,), writes = products, _writes_left(nodes, result)
+    return tuple(map(roles.index, range(3)))
+
+
+def _rewritten(tracer: Tracer, order: Sequence[int]) -> tuple[list[Node], Any]:
+    nodes, result, terms = tracer.nodes, tuple(tracer.result[at] for at in order), Terms()
+    logits, writes = uncast(result[0]), _writes_left(nodes, result)
     before = ancestors(result[0])
     if any(node.writes or node.kind == "module" for node in before) or not has_plain_steps(nodes, (result, writes)):
         raise Untraceable(_UNKNOWN)
@@ -111,23 +124,27 @@ def _rewritten(tracer: Tracer) -> tuple[list[Node], Any]:
     routed = Node("function", route_tokens, (logits,), options | {"dtype": dtype})
     parts = [Node("function", operator.getitem, (routed, at)) for at in range(2)]
     needed = ancestors((result[0], routed))
-    return [dtype, *(node for node in nodes if node in needed), routed, *parts], (result[0], *parts)
+    results = tuple((result[0], *parts)[order.index(at)] for at in range(3))
+    return [dtype, *(node for node in nodes if node in needed), routed, *parts], results
 
 
 def _recognize(module: Any, facts: Facts, _: None) -> Router:
     def run(tracer: Tracer) -> Any:
         return tracer.lower(tracer.forward(Held(tracer, "self", module), [tracer.input("x")], {}))
 
-    texts = {tuple(facts.lines(*_rewritten(tracer))) for tracer in paths(Tracer, facts, run)}
-    if len(texts) > 1:
+    found = set()
+    for tracer in paths(Tracer, facts, run):
+        found.add((order := _order(tracer), tuple(facts.lines(*_rewritten(tracer, order)))))
+    if len(found) > 1:
         raise Untraceable("its routing depends on the mode, the size or the values")
-    router = facts.function("self, x, dtype", texts.pop())
+    router = Router(facts.function("self, x, dtype", found.pop()[1]), order)
     _confirm(module, router)
     return router
 
 
 def _confirm(module: Any, router: Router) -> None:
-    def by_expert(logits: Tensor, weights: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    def by_expert(results: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        logits, weights, indices = (results[at] for at in router.order)
         return logits, torch.zeros_like(logits).scatter(1, indices, weights)
 
     with trial() as random:
@@ -135,7 +152,7 @@ def _confirm(module: Any, router: Router) -> None:
         # A miniature's large weight is one value, with which all experts would tie.
         copy.weight = torch.nn.Parameter(random(*copy.weight.shape))
         x = random(_SAMPLE_TOKENS, copy.weight.shape[1]) / copy.weight.shape[1] ** 0.5
-        require_same(by_expert(*router(copy, x, x.dtype)), by_expert(*copy.forward(x)))
+        require_same(by_expert(router.run(copy, x, x.dtype)), by_expert(copy.forward(x)))
 
 
 ROUTERS = Memory(_recognize)
