@@ -42,7 +42,7 @@ def slow(*values):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("tokens", [*TOKENS[:2], *slow(*TOKENS[2:])])
+@pytest.mark.parametrize("tokens", [TOKENS[0], *slow(*TOKENS[1:])])
 def test_any_routing(kind, tokens, device):
     """One test, so that the routings share their kernels."""
     args, kwargs = inputs(kind, device, tokens)
@@ -109,7 +109,7 @@ def test_gate_and_up_as_parts_of_one_tensor(tokens, is_interleaved, device):
     verify("experts_mlp", args, kwargs)
 
 
-@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4", *slow("fp8", "plain", "no-kernel-dtype", "odd-plain")])
+@pytest.mark.parametrize("kind", ["mxfp4", *slow("nvfp4", "fp8", "plain", "no-kernel-dtype", "odd-plain")])
 @pytest.mark.parametrize("tokens", TOKENS[:2])
 def test_gradients(kind, tokens, device):
     def results(function, args, dtype=None):

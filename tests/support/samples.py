@@ -519,6 +519,7 @@ _OPTIONS = {
     },
     "route_tokens": {
         **_FEW,
+        "many-rows": dict(shape=(1001, WIDTH)),
         "every-option": dict(
             shape=(9, 160), bias=FP32, score="sigmoid", groups=8, top_groups=3, scale=2.5, weights=FP32
         ),
