@@ -56,7 +56,7 @@ def test_every_code_under_every_mxfp4_scale(tops, x_scale, device):
 SHAPES = [
     ((1, 64), 8),
     ((130, 96), 37),
-    ((2, 131, 2880), 131),
+    pytest.param((2, 131, 2880), 131, marks=pytest.mark.full),
     pytest.param((700, 4096), 1028, marks=pytest.mark.full),
 ]
 

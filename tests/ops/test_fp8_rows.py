@@ -30,7 +30,7 @@ def test_rows_worked_from_the_definition(device):
         ((301, 1), FP32, {}),
         ((301, 130), FP16, dict(layout=misaligned, scale_layout="column", scale_format="ue8m0", fp8=E5M2)),
         ((7, 2880), BF16, dict(layout=sliced, scale_format="pow2")),
-        ((7, 40001), BF16, {}),
+        pytest.param((7, 40001), BF16, {}, marks=pytest.mark.full),
         *(
             pytest.param(*case, {}, marks=pytest.mark.full)
             for case in [((830, 2560), BF16), ((150, 14336), BF16), ((75, 28672), BF16), ((5, 20000), FP32)]

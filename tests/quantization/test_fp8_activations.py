@@ -108,6 +108,7 @@ def test_quantize_marks_its_layers_but_not_the_head():
     assert len(rounding(ops.quantize(model, "mxfp4", skip=["layers.0"], activations="fp8"))) == 7 * LAYERS - 1
 
 
+@pytest.mark.full
 def test_the_file_is_the_same_and_load_takes_the_choice(tmp_path):
     for activations in (None, "fp8"):
         model = ops.quantize(tiny("llama"), "nvfp4", head="fp8", activations=activations)
@@ -118,6 +119,7 @@ def test_the_file_is_the_same_and_load_takes_the_choice(tmp_path):
     assert rounding(ops.load(tmp_path / "None", activations="fp8")) == rounding(model)
 
 
+@pytest.mark.full
 def test_what_is_refused(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     assert len(rounding(ops.load(tmp_path, quantize="mxfp4", activations="fp8"))) == 7 * LAYERS
@@ -171,6 +173,7 @@ def test_a_hook_sees_and_changes_16_bit_values(name, expected, device, ids):
     assert_same_bits(logits, unfused(model, ids))
 
 
+@pytest.mark.full
 def test_a_layer_with_16_bit_activations_keeps_them(device, ids):
     model = patched("llama", device)
     for layer in model.model.layers:
@@ -180,6 +183,7 @@ def test_a_layer_with_16_bit_activations_keeps_them(device, ids):
     assert_same_bits(logits, unfused(model, ids))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_stock", [True, False])
 def test_replaced_code_gets_a_tensor(is_stock, device, ids, monkeypatch):
     model = patched("llama", device)
@@ -188,6 +192,7 @@ def test_replaced_code_gets_a_tensor(is_stock, device, ids, monkeypatch):
     assert_same_bits(model(ids).logits, unfused(model, ids))
 
 
+@pytest.mark.full
 def test_adapters_read_16_bit_values_and_learn(device, ids):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
@@ -200,6 +205,7 @@ def test_adapters_read_16_bit_values_and_learn(device, ids):
     assert all(each.grad.any() for each in model.parameters() if each.requires_grad)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["input_layernorm", "post_attention_layernorm"])
 def test_a_norm_that_learns_gets_its_gradient(name, device, ids):
     model = patched("llama", device)
@@ -208,6 +214,7 @@ def test_a_norm_that_learns_gets_its_gradient(name, device, ids):
     assert relative_error(*ours, *expected) < 0.02
 
 
+@pytest.mark.full
 def test_generate_takes_the_prompt_in_fp8(device, ids):
     model = patched("llama", device)
     first = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3)[:, ids.shape[1]]
