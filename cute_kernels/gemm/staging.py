@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Int32, Int64, cute
 
 from cute_kernels.core import ptx, tma
-from cute_kernels.core.control import repeat, when
+from cute_kernels.core.control import repeat, select, when
 from cute_kernels.gemm.operands import Source
 from cute_kernels.gemm.panel import CopiedPanel, Panel
 
@@ -75,14 +75,12 @@ def _copy(source: Source, panel: CopiedPanel, stage: Int32, slot: Int32) -> None
     target = slot + panel.start + (row + source.first_panel_row) * panel.pitch + offset
     for more_bytes in range(0, panel.filled_bytes, in_a_row * size):
         is_wanted = more_bytes + in_a_row * size <= panel.filled_bytes or offset < panel.filled_bytes - more_bytes
-        present = Int32(size)
+        present, first = Int32(size), start + more_bytes
         if panel.stored_bytes % panel.row_bytes:
             present = cutlass.max(cutlass.min(panel.stored_bytes - more_bytes - in_row, size), 0)
+            # To compute-sanitizer, even a copy of no bytes reads its source.
+            first = select(present > 0, first, source.row_address(row) - panel.skew(row))
         for more_rows in range(0, source.operand.box_rows, 32 // in_a_row):
-            places = (
-                target + (more_rows * panel.pitch + more_bytes),
-                start + (more_rows * panel.stored_bytes + more_bytes),
-            )
-            when(
-                (more_rows < rows_left) & is_wanted, functools.partial(ptx.copy_part_to_shared, *places, size, present)
-            )
+            places = target + (more_rows * panel.pitch + more_bytes), first + more_rows * panel.stored_bytes
+            copy = functools.partial(ptx.copy_part_to_shared, *places, size, present)
+            when((more_rows < rows_left) & is_wanted, copy)
