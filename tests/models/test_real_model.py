@@ -35,7 +35,7 @@ def continues_like_stock(stock):
     return lambda model, cache: torch.equal(model.generate(**options, cache_implementation=cache), expected)
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", ["dynamic", pytest.param("static", marks=pytest.mark.full)])
 def test_the_patch_gives_the_stock_tokens(stock, continues_like_stock, cache):
     assert continues_like_stock(patch(copy.deepcopy(stock)), cache)
 
@@ -47,6 +47,7 @@ def test_our_loop_gives_the_stock_tokens(stock, continues_like_stock, monkeypatc
     assert continues_like_stock(model, "dynamic") and model in workspace._IDLE
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_the_rewrites_give_the_stock_tokens(stock, continues_like_stock, cache):
     torch._dynamo.reset()

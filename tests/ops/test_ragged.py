@@ -94,6 +94,7 @@ CASES = [
     ("sample_tokens", (301, 127), FP32, dict(greedy=True, layout=odd_stride)),
     ("route_tokens", (7, 33), FP16, dict(top_k=5, renormalize=False, layout=misaligned)),
     ("route_tokens", (5, 162), FP32, dict(bias=BF16, score="sigmoid", groups=6, top_groups=2, layout=odd_stride)),
+    ("experts_mlp", (37, 192), BF16, dict(format="mxfp4", experts=5, top_k=3, inner=320, layout=misaligned)),
     ("sweep_fp4", (67, 1040), BF16, dict(layout=misaligned)),
     ("sweep_fp4", (37, 608), FP32, dict(format="mxfp4", layout=odd_stride)),
     ("_swiglu_backward", (301, 127), FP16, dict(layout=misaligned)),
