@@ -164,15 +164,21 @@ class TmaLoader(Loader):
     def await_earlier_kernels(self, architecture: Architecture) -> None:
         tile = self.layout.tile
 
-        def make_barriers() -> None:
+        def open_stages() -> None:
+            for source in self.sources:
+                if source.map is not None:
+                    tma.prefetch_map(source.map)
+            repeat(
+                Int32(0), self.pacing.prefetch, 1, lambda turn: staging.prefetch_boxes(self.sources, self._stage(turn))
+            )
             for turn in range(tile.stages):
                 tma.make_barrier(self._full(turn), staging.arrivals(self.layout.weights))
                 tma.make_barrier(self._empty(turn), tile.consumers // 32)
             tma.publish_barriers()
 
         def set_up() -> None:
-            staging.prefetch(self.sources, self.k_rank, self.pacing.prefetch, tile.split_k)
-            when(tma.is_elected(), make_barriers)
+            when(tma.is_elected(), open_stages)
+            staging.prefetch_copies(self.sources, self.k_rank)
 
         self._by_role(lambda: None, set_up)
         cute.arch.barrier()
@@ -202,4 +208,7 @@ class TmaLoader(Loader):
             prologue()
             repeat(Int32(0), self._turns, 1, advance)
 
-        self._by_role(consumer, lambda: repeat(Int32(0), self._turns, 1, self._request))
+        def producer() -> None:
+            staging.produce(self.layout.weights, lambda: repeat(Int32(0), self._turns, 1, self._request))
+
+        self._by_role(consumer, producer)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cutlass
 from cutlass import Int32, Int64, cute
@@ -18,8 +18,13 @@ def arrivals(panels: Sequence[Panel | CopiedPanel]) -> int:
     return 1 + 32 * any(isinstance(panel, CopiedPanel) for panel in panels)
 
 
+def produce(panels: Sequence[Panel | CopiedPanel], body: Callable[[], None]) -> None:
+    """Run a producer's loop in one thread of the calling warp, or in all of them if they must copy."""
+    when(arrivals(panels) > 1 or tma.is_elected(), body)
+
+
 def request(sources: Sequence[Source], stage: Int32, slot: Int32, barrier: Int32, *, once: bool) -> None:
-    """By a whole warp. Weights that are read `once` are the first to leave L2."""
+    """Within `produce`. Weights that are read `once` are the first to leave L2."""
     mapped = [source for source in sources if source.map is not None]
 
     def request_boxes() -> None:
@@ -30,38 +35,32 @@ def request(sources: Sequence[Source], stage: Int32, slot: Int32, barrier: Int32
                 target = slot + (panel.start + panel.unswizzled(source.first_panel_row, offset))
                 tma.copy_box(target, source.map, corner, barrier, once=leaves_first)
 
-    when(tma.is_elected(), request_boxes)
+    when(len(mapped) == len(sources) or tma.is_elected(), request_boxes)
     if len(mapped) < len(sources):
         for source in sources:
-            if isinstance(source.operand.panel, CopiedPanel):
+            if source.map is None:
                 _copy(source, source.operand.panel, stage, slot)
         tma.arrive_after_copies(barrier)
-    cute.arch.sync_warp()
+        cute.arch.sync_warp()
 
 
-def prefetch(sources: Sequence[Source], first_stage: Int32, stages: Int32, stride: int = 1) -> None:
-    """By a whole warp. It only fills L2, so it is safe while an earlier kernel may still write the weight."""
+def prefetch_boxes(sources: Sequence[Source], stage: Int32) -> None:
+    """By one thread. It only fills L2, so it is safe while an earlier kernel may still write the weight."""
+    for source in sources:
+        if source.is_weight and source.map is not None:
+            for _, corner in source.operand.boxes(source.first_row, stage):
+                tma.prefetch_box(source.map, corner)
 
-    def prefetch_boxes(turn: Int32) -> None:
-        for source in sources:
-            if source.is_weight and source.map is not None:
-                for _, corner in source.operand.boxes(source.first_row, first_stage + turn * stride):
-                    tma.prefetch_box(source.map, corner)
 
-    def prefetch_row(source: Source, row: Int32) -> None:
-        ptx.prefetch_line_to_l2(source.row_address(row) + Int64(first_stage * source.operand.panel.row_bytes))
+def prefetch_copies(sources: Sequence[Source], stage: Int32) -> None:
+    """By a whole warp. A row's line serves several stages."""
 
-    def prefetch_mapped() -> None:
-        for source in sources:
-            if source.map is not None:
-                tma.prefetch_map(source.map)
-        repeat(Int32(0), stages, 1, prefetch_boxes)
+    def prefetch(source: Source, row: Int32) -> None:
+        ptx.prefetch_line_to_l2(source.row_address(row) + Int64(stage * source.operand.panel.row_bytes))
 
-    when(tma.is_elected(), prefetch_mapped)
     for source in sources:
         if source.map is None:
-            repeat(cute.arch.thread_idx()[0] & 31, source.rows, 32, functools.partial(prefetch_row, source))
-    cute.arch.sync_warp()
+            repeat(cute.arch.thread_idx()[0] & 31, source.rows, 32, functools.partial(prefetch, source))
 
 
 def _copy(source: Source, panel: CopiedPanel, stage: Int32, slot: Int32) -> None:

@@ -38,7 +38,7 @@ def narrowed(problem: Problem, call: Arguments, work: Work, row_tile: Int32) -> 
         expert, first_row, rows, _ = elements(entry)
         x_row, exists = first_row, True
     else:
-        expert = cute.arch.make_warp_uniform(picked_expert(stack.index_dtype, call.groups, row_tile, call.experts))
+        expert = picked_expert(stack.index_dtype, call.groups, row_tile, call.experts)
         first_row, rows, x_row, exists = row_tile, Int32(1), Uint32(row_tile) // stack.picks_a_row, expert >= 0
 
     def of_expert(matrix: Matrix) -> Matrix:

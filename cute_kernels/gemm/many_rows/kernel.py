@@ -102,7 +102,7 @@ class ManyRowsKernel:
 
                 when(segment.end_stage == layout.k_stages, finish, lambda: stream_k.publish(loop, scratch))
 
-            Scheduler(layout, call).each_segment(take)
+            Scheduler(layout, call).each_segment(take, by_warp=True)
 
         def produce() -> None:
             cute.arch.setmaxregister_decrease(producer_registers)

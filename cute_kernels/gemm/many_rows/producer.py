@@ -37,8 +37,10 @@ class Producer:
     def prefetch(self) -> None:
         def first_stages() -> None:
             segment = self._scheduler.segment(Int32(0))
-            stages = cutlass.min(segment.end_stage - segment.first_stage, self._layout.tile.weight_stages)
-            staging.prefetch(self._weights(segment), segment.first_stage, stages)
+            sources, first = self._weights(segment), segment.first_stage
+            end = cutlass.min(segment.end_stage, first + self._layout.tile.weight_stages)
+            when(tma.is_elected(), lambda: repeat(first, end, 1, lambda stage: staging.prefetch_boxes(sources, stage)))
+            staging.prefetch_copies(sources, first)
 
         when(self._scheduler.count > 0, first_stages)
 
@@ -55,7 +57,7 @@ class Producer:
 
             repeat(segment.first_stage, segment.end_stage, 1, request)
 
-        self._scheduler.each_segment(load)
+        staging.produce(self._layout.weights, lambda: self._scheduler.each_segment(load))
 
     def load_x(self, ring: Ring) -> None:
         layout, cursor, part = self._layout, Cursor(ring), _x(self._layout)

@@ -75,10 +75,13 @@ class Scheduler:
             select(is_shared & (origin < self._start), self._cluster - _quotient(origin, self._run), 0),
         )
 
-    def each_segment(self, body: Callable[[Int32, Segment], None]) -> None:
+    def each_segment(self, body: Callable[[Int32, Segment], None], *, by_warp: bool = False) -> None:
         def take(turn: Int32) -> None:
             segment = self.segment(turn)
-            when(segment.exists, lambda: body(turn, segment))
+            exists = segment.exists
+            if by_warp and exists is not True:
+                exists = cute.arch.make_warp_uniform(Int32(exists)) != 0
+            when(exists, lambda: body(turn, segment))
 
         repeat(Int32(0), self.count, 1, take)
 
