@@ -1,7 +1,8 @@
-"""Products of few rows of 16-bit floats and a weight, which is read once, in the layout in which it is stored.
+"""Products of rows of floats and a weight, which is read in the layout in which it is stored.
 
-One product is a weight format (`weights/`), a main loop (`mainloops/`), a loader (`loads`), and a prologue and an
-epilogue, composed by `kernel`. The weight is the tensor cores' A operand, and x is their B operand.
+A product of few rows is a weight format (`weights/`), a main loop (`mainloops/`), a loader (`loads`), a prologue and an
+epilogue, composed by `kernel`. `many_rows/` takes the same formats. The weight is the tensor cores' A operand, and x
+is their B operand.
 """
 
 from cute_kernels.gemm.many_rows.tuning import LEAST_FP8_ROWS
