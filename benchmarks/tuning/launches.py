@@ -82,16 +82,14 @@ class Product(Launch):
 
     def tiles(self) -> Iterator[Any]:
         (problem, rows, outputs, _, multiprocessors, _), (own, pacing) = self.asked, self.choice
-        splits = (1, 2, 4) if own.wgmma else (1,)
-        for shape in itertools.product((1, 2, 3), (1, 2, 3, 4, 7, 8), (1, 2, 4, 8, 16), (1, 2), (2, 3, 4, 6), splits):
-            plain = ProductTile(*shape, wgmma=own.wgmma, tma=True, rows=own.rows)
+        for shape in itertools.product((1, 2, 3), (1, 2, 3, 4, 7, 8), (1, 2, 4, 8, 16), (1, 2), (2, 3, 4, 6)):
+            plain = ProductTile(*shape, tma=True, rows=own.rows)
             tile = gemm.tuning.spread(problem, plain, outputs, multiprocessors) if own.resident else plain
             if (
                 tile is not None
                 and 128 <= tile.consumers <= 512
                 and 256 <= tile.depth <= 2048
                 and tile.outputs <= 256
-                and (tile.warps_n % 4 == 0 or not tile.wgmma)
                 and SharedLayout(problem, tile).size <= room(1)
                 and gemm.tuning.fullness(problem, tile, rows, outputs, multiprocessors) >= _FULL_ENOUGH
             ):

@@ -38,7 +38,6 @@ def mma_sync(sums: cute.Tensor, a: Sequence[Uint32], b: Sequence[Uint32], dtype:
 class Product(NamedTuple):
     """One wgmma. B lies in shared memory, with eight rows for each C fragment, in swizzled lines of 128 bytes."""
 
-    sums: Sequence[cute.Tensor]
     a: Sequence[Uint32]
     b: Int32
 
@@ -48,22 +47,21 @@ def descriptor(address: Int32) -> Int32:
     return address >> 4 & 0x3FFF | 1 << 16
 
 
-def start_wgmmas(products: Sequence[Product], element: str) -> None:
+def start_wgmmas(sums: Sequence[cute.Tensor], products: Sequence[Product], element: str) -> None:
     """One group, by a warpgroup whose warps each hold their own A fragments. Needs Hopper."""
-    groups = list({id(each.sums): each.sums for each in products}.values())
-    count, lines = 4 * len(groups[0]), ["wgmma.fence.sync.aligned;"]
+    count, lines = 4 * len(sums), ["wgmma.fence.sync.aligned;"]
     # FP8 takes twice the depth, and has no transposed form to decline.
     depth, options = (32, "1, 1, 1") if element == "e4m3" else (16, "1, 1, 1, 0")
     operands: list[Any] = []
-    for sums, a, b in products:
-        start, first = 2 * count * len(groups) + len(operands), count * [id(each) for each in groups].index(id(sums))
-        arguments = f"{registers(first, count)}, {registers(start, 4)}, b, {options}"
+    for a, b in products:
+        start = 2 * count + len(operands)
+        arguments = f"{registers(0, count)}, {registers(start, 4)}, b, {options}"
         # The descriptor's upper half says that eight rows take 1,024 bytes, and names the swizzle.
         lines.append(f"mov.b64 b, {{${start + 4}, {64 | 1 << 30}}};")
         lines.append(f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.f32.{element}.{element} {arguments};")
         operands += [*a, b]
     text = " ".join(["{ .reg .b64 b;", *lines, "wgmma.commit_group.sync.aligned; }"])
-    _update([fragment for sums in groups for fragment in sums], text, *operands)
+    _update(sums, text, *operands)
 
 
 def await_wgmmas(pending: int) -> None:

@@ -186,11 +186,11 @@ def await_value(address: Int64, value: Int64) -> None:
     effect(f"{{ .reg .pred done; .reg .b64 seen; AGAIN: {attempt} @!done bra AGAIN; }}", address, value)
 
 
-def load_shared(address: Int32, size: int, *, in_cluster: bool = False) -> list[Uint32]:
+def load_shared(address: Int32, size: int) -> list[Uint32]:
     """The words of 1, 2, 4, 8 or 16 aligned bytes."""
-    space, count = "shared::cluster" if in_cluster else "shared", max(size // 4, 1)
+    count = max(size // 4, 1)
     shape = f"v{count}.b32 {registers(0, count)}" if count > 1 else f"u{8 * size} $0"
-    return several(Uint32, count, f"ld.{space}.{shape}, [${count}];", address, in_order=True)
+    return several(Uint32, count, f"ld.shared.{shape}, [${count}];", address, in_order=True)
 
 
 def store_shared_words(address: Int32, words: Sequence[Uint32], *, in_cluster: bool = False) -> None:
@@ -218,11 +218,6 @@ def in_block_of_cluster(address: Int32, rank: Int32 | int) -> Int32:
 def barrier_of(threads: int) -> None:
     """Like `cute.arch.barrier`, for the warps of a CTA that have the same role."""
     effect(f"bar.sync 1, {threads};")
-
-
-def arrive_at_barrier_of(threads: int) -> None:
-    """Count toward `barrier_of`, and go on."""
-    effect(f"bar.arrive 1, {threads};")
 
 
 def permute_bytes(a: Uint32, b: Uint32, selector: Uint32 | int) -> Uint32:

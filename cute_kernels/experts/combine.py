@@ -10,7 +10,7 @@ from cute_kernels.core import ptx
 from cute_kernels.core.control import await_earlier_kernels, select
 from cute_kernels.core.numbers import ELEMENT_TYPES, narrow, widen
 from cute_kernels.core.tile import ceil_div, load_vector, store_vector
-from cute_kernels.gemm.many_rows.groups import picked_expert
+from cute_kernels.gemm.groups import picked_expert
 from cute_kernels.runtime.device import Architecture
 
 _THREADS, _VECTOR = 128, 8

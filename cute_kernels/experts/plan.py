@@ -11,17 +11,18 @@ from cute_kernels.core.tile import ceil_div
 from cute_kernels.experts import tuning
 from cute_kernels.experts.combine import CombineKernel
 from cute_kernels.experts.sort import MOST_EXPERTS, SortKernel
+from cute_kernels.gemm.groups import TILE_ENTRY_BYTES
+from cute_kernels.gemm.kernel import ProductKernel
 from cute_kernels.gemm.many_rows import ManyRowsKernel
-from cute_kernels.gemm.many_rows.groups import TILE_ENTRY_BYTES
-from cute_kernels.gemm.many_rows.stream_k import scratch_bytes
-from cute_kernels.gemm.many_rows.tuning import tile_count
 from cute_kernels.gemm.plan import Matrices, format_of, suits_tma
 from cute_kernels.gemm.problem import Activation, Problem, Stack
-from cute_kernels.gemm.weights import Plain
+from cute_kernels.gemm.weights import Fp4Format, Plain
 from cute_kernels.runtime import device
 from cute_kernels.runtime.steps import Steps
 
-_X, _Y, _INDEX, _WEIGHTS = range(4)
+_X, _Y, _INDEX, _WEIGHTS, _MATRICES = range(5)
+# The tokens, the picks of each, and the experts.
+_Shape = tuple[int, int, int]
 # Picks and the rows of a stack are counted in 32 bits.
 _MOST = 2**30
 # Fewer picks than this are not worth a CTA of the sort.
@@ -33,6 +34,14 @@ class _Product(NamedTuple):
     outputs: int
     # How many tensors its matrices have.
     tensors: int
+
+
+class _Launch(NamedTuple):
+    """A product, with the places of its output and of its matrices' tensors."""
+
+    product: _Product
+    y: int
+    matrices: range
 
 
 def _kind(matrix: Sequence[Any], inverse: bool = False) -> tuple[Any, torch.dtype | None]:
@@ -52,38 +61,61 @@ def takes(x: Tensor, first: Matrices, down: Sequence[Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
-    products: tuple[_Product, _Product], shape: tuple[int, int, int], dtypes: tuple[Any, Any], device_index: int
-) -> Steps:
-    """`shape` has the tokens, the picks of each, and the experts. `dtypes` are those of the index and the weights."""
+def _plan(products: tuple[_Product, _Product], shape: _Shape, dtypes: tuple[Any, Any], device_index: int) -> Steps:
+    """`dtypes` are those of the index and the weights."""
     (tokens, top_k, experts), (index_dtype, weights_dtype), (first, down) = shape, dtypes, products
-    steps = Steps([True] * (4 + first.tensors + down.tensors), device_index)
-    picks, hidden, multiprocessors = tokens * top_k, down.outputs, device.multiprocessors(device_index)
-    is_sorted, x, groups, places, place = tuning.sorts(*shape), _X, _INDEX, _INDEX, 4
-    gated, outputs = (steps.scratch(picks * product.outputs // 2) for product in products)
-    if is_sorted:
-        rows = tuning.choose(first.problem, *shape).rows
-        # The second product's output takes the place of the sorted rows.
-        x, places = outputs, steps.scratch(picks)
-        groups = steps.scratch((1 + picks // rows + experts) * TILE_ENTRY_BYTES // 4)
-        sort = SortKernel(steps.architecture, index_dtype, 2 * hidden, top_k, rows)
-        share = max(ceil_div(picks, multiprocessors), _LEAST_SHARE)
-        steps.add(sort, (_X, _INDEX, x, places, groups), [picks, share, experts])
-    for (problem, width, count), y, sharing in zip(products, (gated, outputs), (top_k, 1), strict=True):
-        tile, sizes, shared_tiles = tuning.choose(problem, *shape), [width] * problem.matrices, 0
-        if not is_sorted:
-            # Only here is the list of tiles known, and with it the order of a shared tile's sums.
-            problem = replace(problem, stack=problem.stack._replace(index_dtype=index_dtype, picks_a_row=sharing))
-            shared_tiles = tile_count(problem, tile, picks * tile.rows, sizes) % multiprocessors
-        scratch = steps.scratch(scratch_bytes(tile, multiprocessors) // 4 if shared_tiles else 1)
-        tensors = scratch, x, y, groups, *range(place, place + count)
-        numbers = [picks, *sizes, multiprocessors, shared_tiles, 0.0, 0.0, experts]
-        steps.add(ManyRowsKernel(steps.architecture, problem, tile), tensors, numbers)
-        x, place = y, place + count
+    steps, is_sorted = Steps([True] * (_MATRICES + first.tensors + down.tensors), device_index), tuning.sorts(*shape)
+    gated, outputs = (steps.scratch(tokens * top_k * product.outputs // 2) for product in products)
+    of_first = range(_MATRICES, _MATRICES + first.tensors)
+    launches = (
+        _Launch(first, gated, of_first),
+        _Launch(down, outputs, range(of_first.stop, of_first.stop + down.tensors)),
+    )
+    places = (_add_sorted if is_sorted else _add_unsorted)(steps, launches, shape, index_dtype)
     unsorted = None if is_sorted else index_dtype
-    combine = CombineKernel(steps.architecture, down.problem.dtype, weights_dtype, hidden, top_k, unsorted)
+    combine = CombineKernel(steps.architecture, down.problem.dtype, weights_dtype, down.outputs, top_k, unsorted)
     steps.add(combine, (outputs, places, _WEIGHTS, _Y), [tokens, experts])
     return steps
+
+
+def _add_unsorted(steps: Steps, launches: Sequence[_Launch], shape: _Shape, index_dtype: torch.dtype) -> int:
+    """Each pick is a product of one row. Return what tells the rows of the picks."""
+    (tokens, top_k, experts), x, multiprocessors = shape, _X, device.multiprocessors(steps.device_index)
+    for (problem, outputs, _), y, matrices in launches:
+        picks, sizes, is_first = tokens * top_k, [outputs] * problem.matrices, x == _X
+        picking = {"index_dtype": index_dtype, "picks_a_row": top_k if is_first else 1, "index_is_early": not is_first}
+        problem = replace(problem, stack=problem.stack._replace(**picking))
+        tile, pacing = tuning.for_picks(problem, picks, sizes, multiprocessors)
+        numbers = [picks, *sizes, *pacing, 0.0, 0.0, experts]
+        steps.add(ProductKernel(steps.architecture, problem, tile), (x, y, _INDEX, *matrices), numbers)
+        x = y
+    return _INDEX
+
+
+def _add_sorted(steps: Steps, launches: Sequence[_Launch], shape: _Shape, index_dtype: torch.dtype) -> int:
+    """Reordering a product's input for 4-bit weights is free, since the kernel before writes it anyway."""
+    (tokens, top_k, experts), (first, down), multiprocessors = (
+        shape,
+        launches,
+        device.multiprocessors(steps.device_index),
+    )
+    reorders = [isinstance(each.product.problem.weights, Fp4Format) for each in launches]
+    picks, rows = tokens * top_k, tuning.for_sorted(first.product.problem, *shape).rows
+    # The second product's output takes the place of the sorted rows.
+    x, places = down.y, steps.scratch(picks)
+    tiles = steps.scratch((1 + picks // rows + experts) * TILE_ENTRY_BYTES // 4)
+    sort = SortKernel(steps.architecture, index_dtype, 2 * down.product.outputs, top_k, rows, reorders[0])
+    steps.add(
+        sort, (_X, _INDEX, x, places, tiles), [picks, max(ceil_div(picks, multiprocessors), _LEAST_SHARE), experts]
+    )
+    for ((problem, outputs, _), y, matrices), of_x, of_y in zip(launches, reorders, (reorders[1], False), strict=True):
+        problem = replace(problem, has_reordered_x=of_x, reorders_y=of_y)
+        kernel = ManyRowsKernel(steps.architecture, problem, tuning.for_sorted(problem, *shape))
+        # It shares no tile, so any address will do for its scratch memory.
+        numbers = [picks, *[outputs] * problem.matrices, multiprocessors, 0, 0.0, 0.0, experts]
+        steps.add(kernel, (y, x, y, tiles, *matrices), numbers)
+        x = y
+    return places
 
 
 def _dense(tensor: Tensor) -> Tensor:

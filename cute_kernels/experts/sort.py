@@ -15,7 +15,8 @@ from cute_kernels.core.control import await_earlier_kernels, repeat, select, whe
 from cute_kernels.core.numbers import fragment_of
 from cute_kernels.core.operands import VECTOR_BYTES
 from cute_kernels.core.tile import load_vector, store_vector
-from cute_kernels.gemm.many_rows.groups import TILE_ENTRY_BYTES, picked_expert
+from cute_kernels.gemm import reorder
+from cute_kernels.gemm.groups import TILE_ENTRY_BYTES, picked_expert
 from cute_kernels.runtime.device import Architecture
 
 # A thread to an expert.
@@ -49,6 +50,8 @@ class SortKernel:
     row_bytes: int
     top_k: int
     tile_rows: int
+    # Whether the copies take the order of `reorder.py`.
+    reorders: bool
 
     def argument_types(self) -> list[Any]:
         """x, the index, the sorted rows, each pick's row, the tiles; the picks, those of a CTA, and the experts."""
@@ -93,7 +96,8 @@ class SortKernel:
         cute.arch.barrier()
 
         def move(pick: Int32) -> None:
-            expert, row = picked_expert(self.index_dtype, index, pick, experts), fragment_of([Int32(-1)], Int32)
+            expert = cute.arch.make_warp_uniform(picked_expert(self.index_dtype, index, pick, experts))
+            row = fragment_of([Int32(-1)], Int32)
 
             def take_row() -> None:
                 row[0] = ptx.count_in_shared(shared + _BEFORE + 4 * expert)
@@ -119,8 +123,10 @@ class SortKernel:
 
     def _copy(self, target: Int64, source: Int64, lane: Int32) -> None:
         own, starts = lane * VECTOR_BYTES, range(0, self.row_bytes, 32 * VECTOR_BYTES)
+        if self.reorders:
+            source += Int64((reorder.source_vector(lane) - lane) * VECTOR_BYTES)
         for batch in range(0, len(starts), _LOADS_IN_FLIGHT):
             parts = [(Int64(own) + at, own < self.row_bytes - at) for at in starts[batch : batch + _LOADS_IN_FLIGHT]]
             loaded = [load_vector(Uint32, source + offset, 4, inside) for offset, inside in parts]
             for vector, (offset, inside) in zip(loaded, parts, strict=True):
-                store_vector(vector, target + offset, inside)
+                store_vector(reorder.reordered(vector, lane) if self.reorders else vector, target + offset, inside)

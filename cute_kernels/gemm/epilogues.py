@@ -10,7 +10,7 @@ from cute_kernels.core.activations import sigmoid_of, sigmoid_of_cubic
 from cute_kernels.core.control import repeat, when
 from cute_kernels.core.numbers import ELEMENT_TYPES, narrow, widen
 from cute_kernels.core.tile import load_vector, store_vector
-from cute_kernels.gemm.problem import Arguments, Problem
+from cute_kernels.gemm.problem import Arguments, Problem, Stack
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.split_k import Totals
 from cute_kernels.gemm.tile import ProductTile
@@ -51,16 +51,14 @@ class Epilogue:
             None if matrix.global_scale is None else load_vector(Float32, matrix.global_scale, 1)
             for matrix in work.matrices
         ]
-        # The warps of a cluster's CTAs take turns, so that all share even a little work.
-        thread = cute.arch.thread_idx()[0]
-        self._first = ((thread >> 5) * tile.split_k + work.k_rank) * 32 + (thread & 31)
-        is_one_round = tile.rows * self._columns <= 4 * tile.split_k * tile.threads
+        self._first = cute.arch.thread_idx()[0]
+        is_one_round = tile.rows * self._columns <= 4 * tile.threads
         self._only_task = self._task(self._first) if is_one_round else None
 
     def __call__(self, totals: Totals) -> None:
         weights, task = self._problem.weights, self._only_task
         scales = [Float32(1.0) if each is None else weights.multiplier(each[0]) for each in self._global_scales]
-        tasks, step = self._work.rows * (self._columns // 4), self._tile.split_k * self._tile.threads
+        tasks, step = self._work.rows * (self._columns // 4), self._tile.threads
         if task is None:
             repeat(self._first, tasks, step, lambda index: self._write(self._task(index), totals, scales))
         else:
@@ -74,6 +72,7 @@ class Epilogue:
         biases, residual = [], []
         if problem.bias_dtype is not None:
             dtype, size = ELEMENT_TYPES[problem.bias_dtype], problem.bias_dtype.itemsize
+            size *= (problem.stack or Stack()).bias_stride
             starts = [matrix.bias + (work.first_output + Int64(output)) * size for matrix in work.matrices]
             biases = [[load_vector(dtype, start + at * size, 1, inside[at]) for at in range(4)] for start in starts]
         if problem.has_residual:

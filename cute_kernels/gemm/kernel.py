@@ -7,10 +7,11 @@ from typing import Any
 from cutlass import GridConstant, Int32, Int64, Uint8, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
-from cute_kernels.gemm import loads, prologues, scheduler, split_k
+from cute_kernels.core.control import when
+from cute_kernels.gemm import groups, loads, prologues, scheduler, split_k
 from cute_kernels.gemm.epilogues import Epilogue
 from cute_kernels.gemm.loads import CpAsyncLoader, TmaLoader
-from cute_kernels.gemm.mainloops import MmaSyncLoop, WgmmaLoop
+from cute_kernels.gemm.mainloop import MainLoop
 from cute_kernels.gemm.panel import PATTERN
 from cute_kernels.gemm.problem import Arguments, Pacing, Problem
 from cute_kernels.gemm.shared import SharedLayout
@@ -44,7 +45,6 @@ class ProductKernel:
         kernel.launch(
             grid=[scheduler.grid_size(self.problem, tile, call), 1, 1],
             block=[tile.threads, 1, 1],
-            cluster=[tile.split_k, 1, 1] if tile.split_k > 1 else None,
             smem=self.layout.reserved,
             min_blocks_per_mp=tile.resident or 1,
             # Kernels share a multiprocessor only if they divide its L1 and shared memory alike.
@@ -64,12 +64,23 @@ class ProductKernel:
     def _trace(self, arguments: tuple, maps: Sequence[TensorMap]) -> None:
         problem, tile, layout, call = self.problem, self.tile, self.layout, Arguments.of(self.problem, arguments)
         shared, work = Int32(cute.arch.get_dyn_smem(Uint8, PATTERN).toint()), scheduler.assign(problem, tile, call)
-        sources = loads.sources(layout, call, work, [Int64(each.get_ptr().toint()) for each in maps])
-        loader = (TmaLoader if tile.tma else CpAsyncLoader)(layout, sources, shared, work.k_rank, Pacing(*call.tuned))
-        loop = (WgmmaLoop if tile.wgmma else MmaSyncLoop)(layout, self.architecture, work)
+        addresses, pacing = [Int64(each.get_ptr().toint()) for each in maps], Pacing(*call.tuned)
+
+        def loader_of(work: scheduler.Work) -> loads.Loader:
+            sources = loads.sources(layout, call, work, addresses)
+            return (TmaLoader if tile.tma else CpAsyncLoader)(layout, sources, shared, pacing)
+
+        def multiply() -> None:
+            loop, epilogue = MainLoop(layout, self.architecture, work), Epilogue(problem, tile, call, work)
+            loader_of(work).run(lambda: prologues.normalize(layout, call, shared), loop.consume)
+            split_k.reduce(loop, shared, epilogue)
+
+        exists: Any = True
+        if problem.stack is not None and problem.stack.index_is_early:
+            work, exists = groups.picked(problem, call, work)
         if self.architecture.overlaps_launches:
             prologues.prefetch_norm_weight(layout, call)
-        loader.await_earlier_kernels(self.architecture)
-        epilogue = Epilogue(problem, tile, call, work)
-        loader.run(lambda: prologues.normalize(layout, call, shared), loop.consume)
-        split_k.reduce(loop, shared, epilogue)
+        loader_of(work).await_earlier_kernels(self.architecture)
+        if problem.stack is not None and not problem.stack.index_is_early:
+            work, exists = groups.picked(problem, call, work)
+        when(exists, multiply)

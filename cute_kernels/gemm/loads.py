@@ -30,24 +30,24 @@ def _x(layout: SharedLayout) -> Operand:
 
 def tensor_maps(layout: SharedLayout, call: Arguments) -> tuple[TensorMap, ...]:
     maps = weight_maps(layout.problem, layout.weights, call)
-    return tuple(maps if layout.x_is_resident else [*maps, _x(layout).tensor_map(call.x, call.rows)])
+    rows = call.rows if layout.problem.stack is None else call.rows // layout.problem.stack.picks_a_row
+    return tuple(maps if layout.x_is_resident else [*maps, _x(layout).tensor_map(call.x, rows)])
 
 
 def sources(layout: SharedLayout, call: Arguments, work: Work, maps: Sequence[Int64]) -> list[Source]:
     found = weight_sources(layout.problem, layout.weights, work, maps)
     if layout.x_is_resident:
         return found
-    return [*found, Source(_x(layout), call.x, maps[-1] if maps else None, work.first_row, work.rows)]
+    return [*found, Source(_x(layout), call.x, maps[-1] if maps else None, work.x_row, work.rows)]
 
 
 @dataclass(frozen=True)
 class Loader:
-    """A CTA's turns are the stages of K that fall to it. A slot is a stage's place in shared memory."""
+    """A slot is a stage's place in shared memory."""
 
     layout: SharedLayout
     sources: Sequence[Source]
     shared: Int32
-    k_rank: Int32
     pacing: Pacing
 
     def await_earlier_kernels(self, architecture: Architecture) -> None:
@@ -58,19 +58,11 @@ class Loader:
         """The consumers call `prologue` while the first stages are on their way, and then `consume` for each."""
         raise NotImplementedError
 
-    @property
-    def _turns(self) -> Any:
-        stages, split = self.layout.k_stages, self.layout.tile.split_k
-        return stages // split if stages % split == 0 else Int32(Uint32(stages + split - 1 - self.k_rank) // split)
+    def _slot(self, stage: Int32) -> Int32:
+        return self.shared + Int32(Uint32(stage) % self.layout.tile.stages) * self.layout.stage_bytes
 
-    def _stage(self, turn: Int32) -> Int32:
-        return self.k_rank + turn * self.layout.tile.split_k
-
-    def _slot(self, turn: Int32) -> Int32:
-        return self.shared + Int32(Uint32(turn) % self.layout.tile.stages) * self.layout.stage_bytes
-
-    def _consume(self, consume: Consume, turn: Int32) -> None:
-        stage, slot, layout = self._stage(turn), self._slot(turn), self.layout
+    def _consume(self, consume: Consume, stage: Int32) -> None:
+        slot, layout = self._slot(stage), self.layout
         consume(stage, slot, self.shared + layout.resident_x(stage) if layout.x_is_resident else slot)
 
 
@@ -83,49 +75,49 @@ class CpAsyncLoader(Loader):
         await_earlier_kernels(architecture)
 
     def _prefetch_weights(self) -> None:
-        """The warps of a cluster take its rows in turn, since a warp issues one row's prefetch at a time."""
-        tile, stages = self.layout.tile, self.pacing.prefetch * self.layout.tile.split_k
+        """The warps take the rows in turn, since a warp issues one row's prefetch at a time."""
+        tile, stages = self.layout.tile, self.pacing.prefetch
 
         def prefetch(source: Source, row: Int32) -> None:
             size = cutlass.min(stages * source.operand.panel.row_bytes, source.operand.row_bytes)
             ptx.prefetch_to_l2(source.row_address(row), Int32(size))
 
         def each_source() -> None:
-            thread, step = cute.arch.thread_idx()[0], tile.threads * tile.split_k
-            first = ((thread & 31) * (tile.threads // 32) + (thread >> 5)) * tile.split_k + self.k_rank
+            thread = cute.arch.thread_idx()[0]
+            first = (thread & 31) * (tile.threads // 32) + (thread >> 5)
             for source in self.sources:
                 if source.is_weight and source.operand.alignment == VECTOR_BYTES:
-                    repeat(first, source.rows, step, functools.partial(prefetch, source))
+                    repeat(first, source.rows, tile.threads, functools.partial(prefetch, source))
 
         when(stages > 0, each_source)
 
     def run(self, prologue: Callable[[], None], consume: Consume) -> None:
         stages = self.layout.tile.stages
 
-        def fetch(turn: Int32) -> None:
+        def fetch(stage: Int32) -> None:
             def each_source() -> None:
                 for source in self.sources:
-                    self._fetch(source, turn)
+                    self._fetch(source, stage)
 
-            when(turn < self._turns, each_source)
+            when(stage < self.layout.k_stages, each_source)
             cute.arch.cp_async_commit_group()
 
-        def advance(turn: Int32) -> None:
+        def advance(stage: Int32) -> None:
             cute.arch.cp_async_wait_group(stages - 2)
             cute.arch.barrier()
-            fetch(turn + (stages - 1))
-            self._consume(consume, turn)
+            fetch(stage + (stages - 1))
+            self._consume(consume, stage)
 
         repeat(Int32(0), stages - 1, 1, fetch)
         prologue()
-        repeat(Int32(0), self._turns, 1, advance)
+        repeat(Int32(0), self.layout.k_stages, 1, advance)
 
-    def _fetch(self, source: Source, turn: Int32) -> None:
+    def _fetch(self, source: Source, stage: Int32) -> None:
         operand, threads = source.operand, self.layout.tile.threads
         panel, size = operand.panel, operand.alignment
         thread, in_a_row = Uint32(cute.arch.thread_idx()[0]), min(panel.row_bytes // size, threads)
         row, offset = Int32(thread // in_a_row), Int32(thread % in_a_row) * size
-        in_row, slot = self._stage(turn) * panel.row_bytes + offset, self._slot(turn)
+        in_row, slot = stage * panel.row_bytes + offset, self._slot(stage)
         start, rows_left = source.row_address(row) + Int64(in_row), source.rows - row
 
         def copy(more_rows: int, more_bytes: int) -> None:
@@ -151,15 +143,15 @@ def _copy(target: Int32, source: Int64, size: int) -> None:
 class TmaLoader(Loader):
     """One producer warp drives TMA, and no consumer waits for another. Needs codes that are aligned to 16 bytes."""
 
-    def _full(self, turn: Any) -> Int32:
-        index = Int32(Uint32(turn) % self.layout.tile.stages)
+    def _full(self, stage: Any) -> Int32:
+        index = Int32(Uint32(stage) % self.layout.tile.stages)
         return self.shared + self.layout.barriers + index * (2 * tma.BARRIER_BYTES)
 
-    def _empty(self, turn: Any) -> Int32:
-        return self._full(turn) + tma.BARRIER_BYTES
+    def _empty(self, stage: Any) -> Int32:
+        return self._full(stage) + tma.BARRIER_BYTES
 
-    def _parity(self, turn: Int32) -> Int32:
-        return Int32(Uint32(turn) // self.layout.tile.stages & 1)
+    def _parity(self, stage: Int32) -> Int32:
+        return Int32(Uint32(stage) // self.layout.tile.stages & 1)
 
     def await_earlier_kernels(self, architecture: Architecture) -> None:
         tile = self.layout.tile
@@ -168,17 +160,15 @@ class TmaLoader(Loader):
             for source in self.sources:
                 if source.map is not None:
                     tma.prefetch_map(source.map)
-            repeat(
-                Int32(0), self.pacing.prefetch, 1, lambda turn: staging.prefetch_boxes(self.sources, self._stage(turn))
-            )
-            for turn in range(tile.stages):
-                tma.make_barrier(self._full(turn), staging.arrivals(self.layout.weights))
-                tma.make_barrier(self._empty(turn), tile.consumers // 32)
+            repeat(Int32(0), self.pacing.prefetch, 1, lambda stage: staging.prefetch_boxes(self.sources, stage))
+            for stage in range(tile.stages):
+                tma.make_barrier(self._full(stage), staging.arrivals(self.layout.weights))
+                tma.make_barrier(self._empty(stage), tile.consumers // 32)
             tma.publish_barriers()
 
         def set_up() -> None:
             when(tma.is_elected(), open_stages)
-            staging.prefetch_copies(self.sources, self.k_rank)
+            staging.prefetch_copies(self.sources, Int32(0))
 
         self._by_role(lambda: None, set_up)
         cute.arch.barrier()
@@ -189,26 +179,26 @@ class TmaLoader(Loader):
         when(is_consumer, consumer, producer)
         cute.arch.sync_warp()
 
-    def _request(self, turn: Int32) -> None:
-        earlier = turn - self.pacing.opening
-        when((earlier >= 0) & (turn < self.layout.tile.stages), lambda: tma.wait(self._full(earlier), Int32(0)))
-        tma.wait(self._empty(turn), self._parity(turn) ^ 1)
-        staging.request(self.sources, self._stage(turn), self._slot(turn), self._full(turn), once=True)
+    def _request(self, stage: Int32) -> None:
+        earlier = stage - self.pacing.opening
+        when((earlier >= 0) & (stage < self.layout.tile.stages), lambda: tma.wait(self._full(earlier), Int32(0)))
+        tma.wait(self._empty(stage), self._parity(stage) ^ 1)
+        staging.request(self.sources, stage, self._slot(stage), self._full(stage), once=True)
 
     def run(self, prologue: Callable[[], None], consume: Consume) -> None:
         thread = cute.arch.thread_idx()[0]
 
-        def advance(turn: Int32) -> None:
-            tma.wait(self._full(turn), self._parity(turn))
-            self._consume(consume, turn)
+        def advance(stage: Int32) -> None:
+            tma.wait(self._full(stage), self._parity(stage))
+            self._consume(consume, stage)
             cute.arch.sync_warp()
-            when(thread & 31 == 0, lambda: tma.arrive(self._empty(turn)))
+            when(thread & 31 == 0, lambda: tma.arrive(self._empty(stage)))
 
         def consumer() -> None:
             prologue()
-            repeat(Int32(0), self._turns, 1, advance)
+            repeat(Int32(0), self.layout.k_stages, 1, advance)
 
         def producer() -> None:
-            staging.produce(self.layout.weights, lambda: repeat(Int32(0), self._turns, 1, self._request))
+            staging.produce(self.layout.weights, lambda: repeat(Int32(0), self.layout.k_stages, 1, self._request))
 
         self._by_role(consumer, producer)

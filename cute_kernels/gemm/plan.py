@@ -1,6 +1,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -74,18 +75,17 @@ def _plan(
     """`count` tensors come, of which the first is x."""
     steps, x, tma = Steps([True] * count, device_index), _X, suits_tma(problem.width, device_index)
     multiprocessors = device.multiprocessors(device_index)
-    if tma and many_rows_tuning.takes(problem, rows):
-        wide_tile, schedule = many_rows_tuning.choose(problem, rows, outputs, multiprocessors)
-        scratch = steps.scratch(scratch_bytes(wide_tile, schedule.clusters) // 4 if schedule.shared_tiles else 1)
-        program = ManyRowsKernel(steps.architecture, problem, wide_tile)
-        steps.add(program, (scratch, *range(count)), [rows, *outputs, *schedule, *scalars])
+    if not (tma and many_rows_tuning.takes(problem, rows, outputs)):
+        tile, pacing = tuning.choose(problem, rows, outputs, tma, multiprocessors, spreads)
+        steps.add(ProductKernel(steps.architecture, problem, tile), range(count), [rows, *outputs, *pacing, *scalars])
         return steps
-    tile, pacing = tuning.choose(problem, rows, outputs, tma, multiprocessors, spreads)
-    if tile.wgmma:
+    wide_tile, schedule, reorders = many_rows_tuning.choose(problem, rows, outputs, multiprocessors)
+    if reorders:
         x = steps.scratch(rows * problem.width // 2)
-        steps.add(ReorderKernel(steps.architecture, problem.weights), (_X, x), [rows * problem.width // STEP])
-    kernel = ProductKernel(steps.architecture, problem, tile)
-    steps.add(kernel, (x, *range(_X + 1, count)), [rows, *outputs, *pacing, *scalars])
+        steps.add(ReorderKernel(steps.architecture), (_X, x), [2 * rows * problem.width // VECTOR_BYTES])
+    scratch = steps.scratch(scratch_bytes(wide_tile, schedule.clusters) // 4 if schedule.shared_tiles else 1)
+    program = ManyRowsKernel(steps.architecture, replace(problem, has_reordered_x=reorders), wide_tile)
+    steps.add(program, (scratch, x, *range(_X + 1, count)), [rows, *outputs, *schedule, *scalars])
     return steps
 
 

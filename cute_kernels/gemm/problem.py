@@ -23,6 +23,8 @@ class Stack(NamedTuple):
     # Of the index of experts, if the rows are not sorted. This many picks in a row then read one row of x.
     index_dtype: torch.dtype | None = None
     picks_a_row: int = 1
+    # Whether the kernel before has read the index too, so that it is whole before that kernel ends.
+    index_is_early: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Problem:
     has_residual: bool = False
     # Whether x is E4M3, with a scale for each row. `dtype` is then that of y alone.
     has_fp8_x: bool = False
+    # Whether x comes in the order of `reorder.py`, and whether y is written in it, for the product that follows.
+    has_reordered_x: bool = False
+    reorders_y: bool = False
     # A `Stack`, or None for a dense product.
     stack: Any = None
 

@@ -28,8 +28,6 @@ class Work(NamedTuple):
     # The first row of x, which only a grouped product tells from that of y, and its expert's first in the stack.
     x_row: Int64
     expert_row: Any = 0
-    # This CTA's place in its cluster.
-    k_rank: Any = 0
 
 
 def _sections(problem: Problem, call: Arguments) -> list[Int64]:
@@ -43,15 +41,14 @@ def column_tiles(problem: Problem, tile_outputs: int, call: Arguments) -> Int32:
 
 
 def grid_size(problem: Problem, tile: ProductTile, call: Arguments) -> Int32:
-    return Int32(ceil_div(call.rows, tile.rows)) * column_tiles(problem, tile.outputs, call) * tile.split_k
+    return Int32(ceil_div(call.rows, tile.rows)) * column_tiles(problem, tile.outputs, call)
 
 
 def assign(problem: Problem, tile: ProductTile, call: Arguments) -> Work:
     block = Uint32(cute.arch.block_idx()[0])
     # CTAs that read the same weights run together, so that all but one find them in L2.
-    cluster, row_tiles = block // tile.split_k, Uint32(call.rows + (tile.rows - 1)) // tile.rows
-    work = work_of(problem, (tile.rows, tile.outputs), call, cluster % row_tiles, cluster // row_tiles)
-    return work._replace(k_rank=Int32(block % tile.split_k))
+    row_tiles = Uint32(call.rows + (tile.rows - 1)) // tile.rows
+    return work_of(problem, (tile.rows, tile.outputs), call, block % row_tiles, block // row_tiles)
 
 
 def work_of(problem: Problem, shape: tuple[int, int], call: Arguments, row_tile: Uint32, column_tile: Uint32) -> Work:

@@ -6,7 +6,7 @@ from typing import Any
 from cute_kernels.core.tile import ceil_div
 from cute_kernels.core.tma import BARRIER_BYTES
 from cute_kernels.gemm.operands import weight_panels
-from cute_kernels.gemm.panel import LINE, CopiedPanel, Panel
+from cute_kernels.gemm.panel import CopiedPanel, Panel
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.tile import STEP, ProductTile
 
@@ -43,7 +43,7 @@ class SharedLayout:
     def x(self) -> Panel:
         """With a whole step in one span, the threads of a load meet in no bank."""
         tile, start = self.tile, 0 if self.x_is_resident else self.weights[-1].end
-        return Panel(start, tile.rows, 2 * tile.depth, LINE if tile.wgmma else 2 * STEP)
+        return Panel(start, tile.rows, 2 * tile.depth, 2 * STEP)
 
     @property
     def stage_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""K is split over a CTA's warps and a cluster's CTAs. Their sums meet in shared memory, in a fixed order."""
+"""K is split over a CTA's warps. Their sums meet in shared memory, in a fixed order."""
 
 import functools
 import operator
@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, Uint32, cute
 from cute_kernels.core import ptx
 from cute_kernels.core.control import when
 from cute_kernels.core.numbers import elements, pairwise
-from cute_kernels.gemm.mainloops import MainLoop
+from cute_kernels.gemm.mainloop import MainLoop
 from cute_kernels.gemm.tile import WEIGHT_ROWS, X_ROWS
 
 # From a row of the tile and an output to the whole sums of that output and the three after it.
@@ -17,26 +17,17 @@ Totals = Callable[[Int32, Int32], list[Float32]]
 
 
 def reduce(loop: MainLoop, shared: Int32, epilogue: Callable[[Totals], None]) -> None:
-    tile, layout, is_split = loop.tile, loop.layout, loop.tile.split_k > 1
+    tile, layout = loop.tile, loop.layout
     cute.arch.barrier()
     when(loop.warp_k < tile.warps_k, lambda: _publish(loop, shared))
-    ctas = [ptx.in_block_of_cluster(shared, rank) for rank in range(tile.split_k)] if is_split else [shared]
 
     def totals(row: Int32, output: Int32) -> list[Float32]:
-        places = [cta + layout.sum_place(warp_k, row, output) for cta in ctas for warp_k in range(tile.warps_k)]
-        terms = zip(*(ptx.load_shared(place, 16, in_cluster=is_split) for place in places), strict=True)
+        places = [shared + layout.sum_place(warp_k, row, output) for warp_k in range(tile.warps_k)]
+        terms = zip(*(ptx.load_shared(place, 16) for place in places), strict=True)
         return [pairwise(operator.add, [word.bitcast(Float32) for word in each]) for each in terms]
 
-    if is_split:
-        cute.arch.cluster_arrive()
-        cute.arch.cluster_wait()
-        epilogue(totals)
-        # A CTA's shared memory must outlast its readers.
-        cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()
-    else:
-        cute.arch.barrier()
-        epilogue(totals)
+    cute.arch.barrier()
+    epilogue(totals)
 
 
 def _publish(loop: MainLoop, shared: Int32) -> None:

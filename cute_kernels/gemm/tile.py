@@ -16,8 +16,7 @@ WEIGHT_ROWS, X_ROWS = 16, 8
 class ProductTile:
     """A CTA multiplies `rows` rows of x by `outputs` rows of the weight, one stage of `depth` values at a time.
 
-    Its `warps_n` by `warps_k` consumer warps each take `weight_tiles` MMA tiles and `k_steps` steps of a stage. The
-    `split_k` CTAs of a cluster take stages in turn.
+    Its `warps_n` by `warps_k` consumer warps each take `weight_tiles` MMA tiles and `k_steps` steps of a stage.
     """
 
     weight_tiles: int
@@ -25,11 +24,8 @@ class ProductTile:
     warps_k: int
     k_steps: int
     stages: int
-    split_k: int = 1
     # If not 0, a multiprocessor has room for exactly this many such CTAs.
     resident: int = 0
-    # The main loop. With wgmma, x stays in shared memory, and must come in the weight format's order.
-    wgmma: bool = False
     # The loader: TMA, driven by one more warp, or else cp.async by every thread.
     tma: bool = False
     rows: int = 0

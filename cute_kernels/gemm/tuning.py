@@ -18,12 +18,6 @@ MOST_NORM_ROWS, MOST_NORM_VALUES = 4, 16384
 
 _mma = ProductTile
 
-
-def _wgmma(*shape: int, stages: int, split_k: int = 1) -> ProductTile:
-    weight_tiles, warps_n, warps_k, k_steps = shape
-    return ProductTile(weight_tiles, warps_n, warps_k, k_steps, stages, split_k, wgmma=True)
-
-
 # A shape is weight_tiles, warps_n, warps_k and k_steps. The widest come first, since every CTA reads x anew.
 _TINY = _mma(2, 7, 2, 1, stages=3), _mma(1, 1, 4, 1, stages=4)
 _SMALL = (
@@ -48,27 +42,7 @@ TILES: dict[tuple[type[WeightFormat], bool], dict[int, Sequence[ProductTile]]] =
         4: _TINY,
         8: _SMALL,
         16: _SMALL,
-        32: (
-            _wgmma(2, 8, 1, 2, stages=4),
-            _wgmma(1, 8, 2, 1, stages=6),
-            _wgmma(1, 4, 4, 1, stages=4),
-            _mma(3, 1, 4, 1, stages=4),
-            _mma(2, 1, 4, 1, stages=5),
-            _mma(1, 1, 8, 1, stages=3),
-        ),
-        64: (
-            _wgmma(2, 8, 1, 2, stages=3),
-            _wgmma(2, 4, 2, 1, stages=4),
-            _wgmma(1, 4, 2, 1, stages=4),
-            _wgmma(1, 4, 2, 1, stages=5, split_k=2),
-            _wgmma(1, 4, 1, 2, stages=5, split_k=4),
-        ),
-        128: (
-            _wgmma(1, 8, 1, 2, stages=2),
-            _wgmma(1, 4, 2, 1, stages=3),
-            _wgmma(1, 4, 2, 1, stages=3, split_k=2),
-            _wgmma(1, 4, 1, 2, stages=3, split_k=4),
-        ),
+        32: (_mma(3, 1, 4, 1, stages=4), _mma(2, 1, 4, 1, stages=5), _mma(1, 1, 8, 1, stages=3)),
     },
     (Fp4Format, False): {
         1: (_mma(2, 2, 4, 1, stages=3), _mma(1, 1, 4, 1, stages=6)),
@@ -133,15 +107,12 @@ def tile_rows(weights: WeightFormat, tma: bool, rows: int) -> int:
 
 def cta_count(problem: Problem, tile: ProductTile, rows: int, outputs: Sequence[int]) -> int:
     column_tiles = sum(ceil_div(each, tile.outputs // problem.factors) for each in outputs[:: problem.factors])
-    return ceil_div(rows, tile.rows) * column_tiles * tile.split_k
+    return ceil_div(rows, tile.rows) * column_tiles
 
 
 def fullness(problem: Problem, tile: ProductTile, rows: int, outputs: Sequence[int], multiprocessors: int) -> float:
     """The share of the multiprocessors' time that has work."""
     ctas = cta_count(problem, tile, rows, outputs)
-    # Splitting K pays only while the card takes all the CTAs at once.
-    if tile.split_k > 1 and ctas > multiprocessors:
-        return 0.0
     return ctas / (ceil_div(ctas, multiprocessors) * multiprocessors)
 
 
@@ -173,8 +144,8 @@ def _pacing(problem: Problem, tile: ProductTile, outputs: Sequence[int]) -> Paci
         prefetch = max(round(_PREFETCHED_BYTES / (sum(outputs) * sum(each.row_bytes for each in layout.weights))), 1)
     else:
         # A wide tile's own stages already keep the memory busy.
-        prefetch = ceil_div(1024, tile.depth * tile.split_k) if tile.outputs < 128 else 0
-    return Pacing(min(prefetch, ceil_div(layout.k_stages, tile.split_k)), _OPENING if tile.resident else tile.stages)
+        prefetch = ceil_div(1024, tile.depth) if tile.outputs < 128 else 0
+    return Pacing(min(prefetch, layout.k_stages), _OPENING if tile.resident else tile.stages)
 
 
 def choose(
@@ -195,6 +166,6 @@ def choose(
     spread_tiles = [spread(problem, replace(each, rows=most, tma=True), outputs, multiprocessors) for each in shapes]
     tile = min(filter(None, spread_tiles), key=busiest_rows, default=None)
     if tile is None:
-        tile = max((t for t in TILES[kind, tma][most] if not (t.wgmma and problem.width % 128)), key=merit)
+        tile = max(TILES[kind, tma][most], key=merit)
         tile = replace(_FOR_LONG_ROWS.get(tile, tile) if problem.width >= _LONG else tile, rows=most, tma=tma)
     return tile, _pacing(problem, tile, outputs)

@@ -1,11 +1,14 @@
 """From a warp's sums straight to y. Eight threads store 32 neighbouring bytes of a row."""
 
+import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
 from cute_kernels.core import ptx
+from cute_kernels.core.control import when
 from cute_kernels.core.numbers import ELEMENT_TYPES, narrow, widen
 from cute_kernels.core.tile import load_vector, store_vector
 from cute_kernels.gemm.epilogues import activated
@@ -13,9 +16,6 @@ from cute_kernels.gemm.many_rows.mainloop import MainLoop
 from cute_kernels.gemm.problem import Arguments, Stack
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.tile import X_ROWS
-
-# A thread loads this many parts of the residual before it stores the first result.
-_LOADS_IN_FLIGHT = 16
 
 
 class Epilogue:
@@ -39,14 +39,15 @@ class Epilogue:
             firsts = range(0, loop.tile.rows, 32)
             self._x_scales = [load_vector(Float32, start + 4 * at, 1, loop.lane + at < work.rows) for at in firsts]
 
-    def __call__(self, row_factors: list[Any]) -> None:
+    def __call__(self, row_factors: list[Any], finishes: Sequence[Any]) -> None:
+        """`finishes` says of each part of the tile whether its sums are whole in this CTA."""
         loop, call, work, problem = self._loop, self._call, self._work, self._loop.problem
         dtype, vector = ELEMENT_TYPES[problem.dtype], min(problem.vector, loop.neighbours)
         scales = [Float32(1.0) if each is None else problem.weights.multiplier(each[0]) for each in self._global_scales]
         factors = [scales[factor] * each for (factor, _), each in zip(loop.rows, row_factors, strict=True)]
         biases = [widen(each)[0] for each in self._biases] or [Float32(0.0)] * len(factors)
         per_matrix, pitch, first_row = len(loop.rows) // problem.factors, 2 * work.columns, 2 * loop.quarter
-        origin = (work.first_row + Int64(first_row)) * pitch + 2 * (work.first_column + Int64(loop.output))
+        origin = (work.first_row + Int64(first_row)) * pitch + 2 * (work.first_column + Int64(loop.column))
         # A thread whose outputs lie past the last has no rows.
         rows_left = [(work.rows - first_row) * Int32(loop.output + offset < work.outputs) for _, offset in loop.rows]
 
@@ -61,9 +62,8 @@ class Epilogue:
                 products.append(ptx.fma(total if x_scale is None else total * x_scale, factors[each], biases[each]))
             return activated(problem, products)
 
-        stores = list(itertools.product(range(loop.tile.x_tiles), (0, 1), range(0, per_matrix, vector)))
-        for first in range(0, len(stores), _LOADS_IN_FLIGHT):
-            batch = {store: place(*store) for store in stores[first : first + _LOADS_IN_FLIGHT]}
+        def write(x_tiles: range) -> None:
+            batch = {store: place(*store) for store in itertools.product(x_tiles, (0, 1), range(0, per_matrix, vector))}
             residuals = {
                 store: load_vector(dtype, call.residual + offset, vector, inside)
                 for store, (offset, inside) in batch.items()
@@ -75,6 +75,9 @@ class Epilogue:
                 if residuals:
                     values = [a + b for a, b in zip(values, widen(residuals[x_tile, odd, row]), strict=True)]
                 store_vector(narrow(values, dtype), call.y + offset, inside)
+
+        for x_tiles, is_whole in zip(loop.tile.parts, finishes, strict=True):
+            when(is_whole, functools.partial(write, x_tiles))
 
     def _x_scale(self, x_tile: int, odd: int) -> Float32 | None:
         if not self._x_scales:

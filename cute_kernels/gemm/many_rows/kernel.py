@@ -10,13 +10,13 @@ from cutlass.experimental.cuda.tensor_map import TensorMap
 from cute_kernels.core import ptx, tma
 from cute_kernels.core.control import await_earlier_kernels, when
 from cute_kernels.gemm import staging
-from cute_kernels.gemm.many_rows import stream_k
 from cute_kernels.gemm.many_rows.epilogue import Epilogue
 from cute_kernels.gemm.many_rows.mainloop import MainLoop
 from cute_kernels.gemm.many_rows.producer import Producer, tensor_maps
 from cute_kernels.gemm.many_rows.ring import Ring
 from cute_kernels.gemm.many_rows.scheduler import Schedule, Scheduler, Segment
-from cute_kernels.gemm.many_rows.tile import RingLayout, WideTile
+from cute_kernels.gemm.many_rows.stream_k import Exchange
+from cute_kernels.gemm.many_rows.tile import PARTS, RingLayout, WideTile
 from cute_kernels.gemm.panel import PATTERN
 from cute_kernels.gemm.problem import Arguments, Problem
 from cute_kernels.gemm.weights import Fp4Format
@@ -69,7 +69,7 @@ class ManyRowsKernel:
         )
         x = Ring(shared + layout.x_ring, layout.x.size, layout.x_stages, shared + layout.x_barriers)
         warp, map_addresses = cute.arch.make_warp_uniform(thread >> 5), [Int64(each.get_ptr().toint()) for each in maps]
-        consumer_registers, producer_registers = _REGISTERS[tile.warpgroups]
+        (consumer_registers, producer_registers), is_dense = _REGISTERS[tile.warpgroups], self.problem.stack is None
 
         def make_barriers() -> None:
             weights.set_up(staging.arrivals(layout.weights), tile.warps)
@@ -80,7 +80,7 @@ class ManyRowsKernel:
             for each in map_addresses:
                 tma.prefetch_map(each)
             # Which weights a grouped product needs is a result of the kernel before it.
-            if self.problem.stack is None:
+            if is_dense:
                 Producer(layout, Scheduler(layout, call), map_addresses).prefetch()
 
         def fill_table() -> None:
@@ -90,19 +90,15 @@ class ManyRowsKernel:
         def consume() -> None:
             cute.arch.setmaxregister_increase(consumer_registers)
             loop = MainLoop(layout, self.architecture, shared, weights, x)
-            when(Schedule(*call.tuned).shared_tiles > 0, lambda: stream_k.lower_flag(loop, scratch))
+            exchange = Exchange(loop, scratch)
+            when(is_dense and Schedule(*call.tuned).shared_tiles > 0, exchange.lower_flags)
 
-            def take(turn: Int32, segment: Segment) -> None:
+            def take(segment: Segment) -> None:
                 epilogue = Epilogue(loop, call, segment.work)
-                factors = loop.run(segment, turn == 0)
+                factors = loop.run(segment)
+                epilogue(factors, exchange(segment) if is_dense else [True] * PARTS)
 
-                def finish() -> None:
-                    stream_k.collect(loop, scratch, segment.earlier_clusters)
-                    epilogue(factors)
-
-                when(segment.end_stage == layout.k_stages, finish, lambda: stream_k.publish(loop, scratch))
-
-            Scheduler(layout, call).each_segment(take, by_warp=True)
+            Scheduler(layout, call).each_segment(take)
 
         def produce() -> None:
             cute.arch.setmaxregister_decrease(producer_registers)

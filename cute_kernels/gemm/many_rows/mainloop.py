@@ -1,7 +1,7 @@
 """A consumer warp decodes its rows of the weight into A fragments, while the wgmmas before them run.
 
-A thread has two rows of each weight tile. They are neighbours, so that their results make one word of y. With a gated
-activation, half of a thread's rows are the gate's, and the others are the same outputs of the second matrix.
+A thread has two rows of the weight. They are neighbours, so that their results make one word of y. With a gated
+activation, one is the gate's, and the other is the same output of the second matrix.
 """
 
 import functools
@@ -14,14 +14,15 @@ from cutlass import Float32, Int32, Int64, cute
 from cute_kernels.core import mma, ptx, tma
 from cute_kernels.core.control import repeat, when
 from cute_kernels.core.numbers import ELEMENT_TYPES, fragment_of
+from cute_kernels.gemm import reorder
 from cute_kernels.gemm.many_rows.ring import Cursor, Ring
 from cute_kernels.gemm.many_rows.scheduler import Segment
-from cute_kernels.gemm.many_rows.tile import WARPGROUP, RingLayout
+from cute_kernels.gemm.many_rows.tile import RingLayout
 from cute_kernels.gemm.panel import LINE
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.tile import SLAB
 from cute_kernels.gemm.weights import Fp4Format
-from cute_kernels.gemm.weights.format import Decode
+from cute_kernels.gemm.weights.format import Decode, Slabs, StageRow
 from cute_kernels.gemm.weights.fp4 import ENTRY_BYTES
 from cute_kernels.runtime.device import Architecture
 
@@ -38,41 +39,35 @@ class MainLoop:
         thread = cute.arch.thread_idx()[0]
         self.warp, self.lane, self.quarter = cute.arch.make_warp_uniform(thread >> 5), thread & 31, thread & 3
 
-        per_matrix = 2 * tile.weight_tiles // problem.factors
-        self.neighbours = min(per_matrix, 2)
-        self.output = self.warp * (8 * per_matrix) + (thread >> 2 & 7) * self.neighbours
+        self.neighbours = 2 // problem.factors
+        # The thread's first column in the tile of y, and the row of the weight that gives it.
+        self.column = (self.warp * 8 + (thread >> 2 & 7)) * self.neighbours
+        self.output = reorder.source_of(self.column) if problem.reorders_y else self.column
+        codes = layout.weights[0].place(self.output, 8 * self.quarter if problem.has_reordered_x else 0)
         # The shuffle keeps the assembler from working this out anew for every load.
-        self._codes = cute.arch.shuffle_sync(layout.weights[0].place(self.output, 0), self.lane)
+        self._codes = cute.arch.shuffle_sync(codes, self.lane)
         self._first_descriptor = mma.descriptor(x.start)
-        offsets = [16 * (at // 2) + at % 2 for at in range(per_matrix)]
         # For each of a thread's rows: its matrix, and how far it lies from `output`.
-        self.rows = list(itertools.product(range(problem.factors), offsets))
-        zeros = [Float32(0.0)] * 4
-        self.sums = [[fragment_of(zeros, Float32) for _ in range(tile.x_tiles)] for _ in range(tile.weight_tiles)]
+        self.rows = list(itertools.product(range(problem.factors), range(self.neighbours)))
+        self.sums = [fragment_of([Float32(0.0)] * 4, Float32) for _ in range(tile.x_tiles)]
 
     def sum_of(self, row: int, x_tile: int, odd: int) -> Float32:
         """For the row `8 * x_tile + 2 * quarter + odd` of x."""
-        return self.sums[row // 2][x_tile][2 * (row % 2) + odd]
+        return self.sums[x_tile][2 * row + odd]
 
-    def run(self, segment: Segment, is_first: Any) -> list[Any]:
+    def run(self, segment: Segment) -> list[Any]:
         """Return what the sums of each of the thread's rows must be multiplied by."""
         entries, factors = zip(*(self._row(segment.work, *row) for row in self.rows), strict=True)
         tables = [self._table + entry * ENTRY_BYTES for entry in entries]
-        for fragment in itertools.chain(*self.sums):
+        for fragment in self.sums:
             fragment.fill(0.0)
-        if self.tile.lead:
-            when(is_first & (self.warp >= 4), lambda: ptx.barrier_of(self.tile.warpgroups * WARPGROUP))
 
         def consume(stage: Int32) -> None:
             scales = [self._step_scale(segment.work, stage, *row) for row in self.rows]
-            self._consume(
-                tables if self.problem.has_fp8_x else scales,
-                stage > segment.first_stage,
-                is_first & (stage == segment.first_stage),
-            )
+            self._consume(tables if self.problem.has_fp8_x else scales, stage > segment.first_stage)
 
         repeat(segment.first_stage, segment.end_stage, 1, consume)
-        mma.finish_wgmma(list(itertools.chain(*self.sums)))
+        mma.finish_wgmma(self.sums)
         for group in range(-self.layout.pending, 0):
             when(self._ends_x_stage(group), self._release_x)
         return list(factors)
@@ -99,7 +94,7 @@ class MainLoop:
         return SLAB * self.problem.x_bytes // _WGMMA_BYTES
 
     def _ends_x_stage(self, group: int) -> bool:
-        wgmmas = self.layout.x.row_bytes // _WGMMA_BYTES * self.tile.weight_tiles
+        wgmmas = self.layout.x.row_bytes // _WGMMA_BYTES
         return (group + 1) * self.tile.group % wgmmas == 0
 
     def _release_x(self) -> None:
@@ -107,60 +102,51 @@ class MainLoop:
         when(self.lane < ctas, lambda: tma.arrive(empty) if ctas == 1 else tma.arrive_in_cluster(empty, self.lane))
         self._x_in_use.advance()
 
-    def _load(self, scaling: list[Any], slab: int, row: int) -> Decode:
-        factor, offset = self.rows[row]
+    def _slabs(self, scaling: Any, factor: int, offset: int) -> Slabs:
         more_rows = offset + factor * self.tile.outputs // 2
 
         def locate(index: int, more_bytes: int) -> Int32:
-            more_bytes += self._format.planes[index].row_bytes(slab * SLAB)
             panel, slot, within = self.layout.weights[index], self._weights.slot, more_rows % 8
             if index > 0:
                 return slot + panel.place(self.output, 0, more_rows, more_bytes)
             # The swizzle is an exclusive or, and so is adding the bits that `output` lacks.
             return (slot + self._codes ^ panel.place(within, more_bytes)) + (more_rows - within) * LINE
 
+        row, fp4 = StageRow(locate, self.quarter, self._dtype, self._architecture), cast(Fp4Format, self._format)
         if self.problem.has_fp8_x:
-            return cast(Fp4Format, self._format).load_fp8_slab(locate, self.quarter, scaling[row])
-        return self._format.load_slab(locate, self.quarter, scaling[row], self._dtype, self._architecture)
+            return fp4.fp8_slabs(row, scaling)
+        return fp4.reordered_slabs(row) if self.problem.has_reordered_x else self._format.slabs(row, scaling)
 
-    def _consume(self, scaling: list[Any], continues: Any, opens: Any) -> None:
+    def _consume(self, scaling: list[Any], continues: Any) -> None:
         """One stage of the weight. Its last wgmmas are still running at the end.
 
         `scaling` has, for each row, its table or its step's scale.
         """
         tile, x, per_slab = self.tile, self.layout.x, self._wgmmas_a_slab
-        pieces = list(itertools.product(range(self.layout.depth // SLAB), range(tile.weight_tiles)))
-        wgmmas = list(itertools.product(range(len(pieces)), range(per_slab)))
+        wgmmas = list(itertools.product(range(self.layout.depth // SLAB), range(per_slab)))
+        self._weights.await_full()
+        rows = [self._slabs(own, *row) for own, row in zip(scaling, self.rows, strict=True)]
 
         @functools.cache
-        def loaded(piece: int) -> list[Decode]:
-            slab, weight_tile = pieces[piece]
-            return [self._load(scaling, slab, 2 * weight_tile + half) for half in (0, 1)]
+        def loaded(slab: int) -> list[Decode]:
+            return [load(slab) for load in rows]
 
-        self._weights.await_full()
         for group, first in enumerate(range(0, len(wgmmas), tile.group)):
             members, products = wgmmas[first : first + tile.group], []
-            fragments = [
-                list(zip(*(decode(index) for decode in loaded(piece)), strict=True)) for piece, index in members
-            ]
+            fragments = [list(zip(*(decode(index) for decode in loaded(slab)), strict=True)) for slab, index in members]
             # The next group's codes are on their way while this one waits for the tensor cores.
-            for piece, _ in wgmmas[first + tile.group : first + 2 * tile.group]:
-                loaded(piece)
+            for slab, _ in wgmmas[first + tile.group : first + 2 * tile.group]:
+                loaded(slab)
             when(self._ends_x_stage(group - 1), self._x.await_full)
             descriptor = self._first_descriptor + self._x.stage * (x.size // 16)
-            for (piece, index), halves in zip(members, fragments, strict=True):
-                slab, weight_tile = pieces[piece]
+            for (slab, index), halves in zip(members, fragments, strict=True):
                 offset = x.unswizzled(0, (slab * per_slab + index) * _WGMMA_BYTES % x.row_bytes)
-                products.append(
-                    mma.Product(self.sums[weight_tile], [*halves[0], *halves[1]], descriptor + offset // 16)
-                )
-            mma.start_wgmmas(products, "e4m3" if self.problem.has_fp8_x else ptx.HALVES[self._dtype])
+                products.append(mma.Product([*halves[0], *halves[1]], descriptor + offset // 16))
+            mma.start_wgmmas(self.sums, products, "e4m3" if self.problem.has_fp8_x else ptx.HALVES[self._dtype])
             when(self._ends_x_stage(group), self._x.advance)
             if first + tile.group == len(wgmmas):
                 when(self.lane == 0, lambda: tma.arrive(self._weights.empty))
                 self._weights.advance()
-            if group + 1 == tile.lead:
-                when(opens & (self.warp < 4), lambda: ptx.arrive_at_barrier_of(tile.warpgroups * WARPGROUP))
             mma.await_wgmmas(self.layout.pending)
             if self._ends_x_stage(group - self.layout.pending):
                 when(group >= self.layout.pending or continues, self._release_x)

@@ -13,7 +13,7 @@ from cute_kernels.gemm.many_rows.ring import Cursor, Ring
 from cute_kernels.gemm.many_rows.scheduler import Scheduler, Segment
 from cute_kernels.gemm.many_rows.tile import RingLayout
 from cute_kernels.gemm.panel import LINE, Panel
-from cute_kernels.gemm.problem import Arguments, Stack
+from cute_kernels.gemm.problem import Arguments
 
 
 def _x(layout: RingLayout) -> operands.Operand:
@@ -23,8 +23,7 @@ def _x(layout: RingLayout) -> operands.Operand:
 
 
 def tensor_maps(layout: RingLayout, call: Arguments) -> tuple[tensor_map.TensorMap, ...]:
-    rows = call.rows // (layout.problem.stack or Stack()).picks_a_row
-    return *operands.weight_maps(layout.problem, layout.weights, call), _x(layout).tensor_map(call.x, rows)
+    return *operands.weight_maps(layout.problem, layout.weights, call), _x(layout).tensor_map(call.x, call.rows)
 
 
 class Producer:
@@ -47,7 +46,7 @@ class Producer:
     def load_weights(self, ring: Ring) -> None:
         cursor = Cursor(ring)
 
-        def load(_: Int32, segment: Segment) -> None:
+        def load(segment: Segment) -> None:
             sources = self._weights(segment)
 
             def request(stage: Int32) -> None:
@@ -63,7 +62,7 @@ class Producer:
         layout, cursor, part = self._layout, Cursor(ring), _x(self._layout)
         tile, first_row = layout.tile, self._scheduler.rank * part.box_rows
 
-        def load(_: Int32, segment: Segment) -> None:
+        def load(segment: Segment) -> None:
             def request(turn: Int32) -> None:
                 cursor.await_empty()
                 tma.arrive_expecting(cursor.full, layout.x.size)

@@ -12,26 +12,24 @@ from cute_kernels.gemm.tile import SLAB, STEP, WEIGHT_ROWS, X_ROWS
 from cute_kernels.gemm.weights.fp4 import ENTRY_BYTES, TABLE_ENTRIES
 
 WARPGROUP = 128
+# At most this many CTAs finish a part of one tile each.
+PARTS = 4
 _MOST_X_STAGES = 12
 
 
 @dataclass(frozen=True)
 class WideTile:
-    """Each consumer warp multiplies `rows` rows of x by `weight_tiles` MMA tiles of the weight."""
+    """Each consumer warp multiplies `rows` rows of x by one MMA tile of the weight."""
 
     rows: int
     warpgroups: int = 2
-    weight_tiles: int = 1
     weight_stages: int = 3
     # How many lines of each row a stage of x holds.
     x_lines: int = 1
     # The CTAs of a cluster take the same rows of x, and each loads its part for all.
     cluster: int = 1
-    # wgmmas start in groups of this many, and a warp decodes the next group while `pending` groups run.
+    # wgmmas start in groups of this many, and a warp decodes the next group while one runs.
     group: int = 4
-    pending: int = 1
-    # The first warpgroup starts this many groups ahead, so that one multiplies while the other stores.
-    lead: int = 0
 
     @property
     def warps(self) -> int:
@@ -39,11 +37,16 @@ class WideTile:
 
     @property
     def outputs(self) -> int:
-        return self.warps * self.weight_tiles * WEIGHT_ROWS
+        return self.warps * WEIGHT_ROWS
 
     @property
     def x_tiles(self) -> int:
         return self.rows // X_ROWS
+
+    @property
+    def parts(self) -> list[range]:
+        """The x tiles of each quarter of the rows."""
+        return [range(self.x_tiles * at // PARTS, self.x_tiles * (at + 1) // PARTS) for at in range(PARTS)]
 
     @property
     def threads(self) -> int:
@@ -67,8 +70,11 @@ class RingLayout:
 
     @property
     def pending(self) -> int:
-        """A short stage would load a fragment's registers anew while a wgmma of the stage before still reads them."""
-        return self.tile.pending if self.depth >= 4 * SLAB else 0
+        """How many groups may still run while the next is decoded.
+
+        A short stage would load a fragment's registers anew while a wgmma of the stage before still reads them.
+        """
+        return int(self.depth >= 4 * SLAB)
 
     @property
     def k_stages(self) -> int:

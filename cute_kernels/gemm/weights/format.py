@@ -13,6 +13,20 @@ Locate = Callable[[int, int], Int32]
 Decode = Callable[[int], list[Uint32]]
 
 
+class StageRow(NamedTuple):
+    """A thread's view of one row in a stage of many rows."""
+
+    # Offsets count from the row's start. With x reordered, those of codes count from the thread's own eight bytes.
+    locate: Locate
+    quarter: Int32
+    dtype: Any
+    architecture: Architecture
+
+
+# Loads one of a stage's slabs. Each 16 values of it give a thread two pairs.
+Slabs = Callable[[int], Decode]
+
+
 class Plane(NamedTuple):
     """One row-major tensor of a weight, such as its codes or its scales."""
 
@@ -43,8 +57,8 @@ class WeightFormat:
         """A thread's 32 neighbouring values, each vector as four pairs of 16-bit floats."""
         raise NotImplementedError
 
-    def load_slab(self, locate: Locate, quarter: Int32, scale: Any, dtype: Any, architecture: Architecture) -> Decode:
-        """A row's slab in its own order: each 16 values give a thread two pairs. `scale` is the step's, if any."""
+    def slabs(self, row: StageRow, step_scale: Any) -> Slabs:
+        """For x as it lies."""
         raise NotImplementedError
 
     def in_order(self, pairs: Sequence[Uint32]) -> list[Uint32]:

@@ -11,7 +11,7 @@ from cute_kernels.core.tile import ceil_div, load_vector
 from cute_kernels.formats.float8 import E4M3
 from cute_kernels.gemm.panel import LINE
 from cute_kernels.gemm.tile import SLAB, STEP
-from cute_kernels.gemm.weights.format import Decode, Locate, Plane, WeightFormat
+from cute_kernels.gemm.weights.format import Decode, Locate, Plane, Slabs, StageRow, WeightFormat
 from cute_kernels.runtime.device import Architecture
 
 
@@ -38,17 +38,19 @@ class Fp8(WeightFormat):
             for shift in (0, 16)
         ]
 
-    def load_slab(self, locate: Locate, quarter: Int32, scale: Any, dtype: Any, architecture: Architecture) -> Decode:
+    def slabs(self, row: StageRow, step_scale: Any) -> Slabs:
         """wgmma keeps no sums of one step, so the scaled weight is rounded, as a decoder would round it."""
-        codes = [
-            [ptx.load_shared(locate(0, at) + 2 * quarter + half, 2)[0] for half in (0, 8)] for at in range(0, SLAB, 16)
-        ]
 
         def scaled(two_bytes: Uint32) -> Uint32:
             low, high = ptx.widen_fp16_pair(ptx.unpack_e4m3(two_bytes, cutlass.Float16))
-            return ptx.pack_pair(low * scale, high * scale, dtype)
+            return ptx.pack_pair(low * step_scale, high * step_scale, row.dtype)
 
-        return lambda index: [scaled(each) for each in codes[index]]
+        def load(slab: int) -> Decode:
+            starts = [row.locate(0, SLAB * slab + at) + 2 * row.quarter for at in range(0, SLAB, 16)]
+            codes = [[ptx.load_shared(start + half, 2)[0] for half in (0, 8)] for start in starts]
+            return lambda index: [scaled(each) for each in codes[index]]
+
+        return load
 
     def step_scale_count(self, outputs: Int64, width: int) -> Any:
         blocks = Int64(Uint32(outputs + (STEP - 1)) // STEP) * ceil_div(width, STEP)

@@ -16,7 +16,7 @@ from cute_kernels.formats.float8 import decode_e8m0
 from cute_kernels.gemm.panel import LINE
 from cute_kernels.gemm.tile import STEP
 from cute_kernels.gemm.weights.format import Plane
-from cute_kernels.gemm.weights.fp4 import TABLE_ENTRIES, Fp4Format, Scale
+from cute_kernels.gemm.weights.fp4 import TABLE_ENTRIES, Fp4Format
 from cute_kernels.runtime.device import Architecture
 
 # The bits of 2^126 and of 2^14.
@@ -30,15 +30,15 @@ class Mxfp4(Fp4Format):
     block = 32
     planes = Plane(STEP // 2, LINE), Plane(STEP // block)
 
-    def scale(self, two_bytes: Uint32, dtype: Any, architecture: Architecture) -> Scale:
-        if dtype is cutlass.BFloat16:
-            # As exponents, the bytes 0 and 255 are zero and infinity, where they should be 2^-127 and NaN.
-            scales = ptx.larger_pairs(ptx.permute_bytes(two_bytes, Uint32(0), 0x4140) << 7, Uint32(0x400040), dtype)
-            scales = ptx.fma_pairs(scales, Uint32(0), scales, dtype)
-        else:
-            scales = ptx.pack_pair(decode_e8m0(two_bytes & 0xFF), decode_e8m0(two_bytes >> 8 & 0xFF), dtype)
-        boost = Uint32(_BOOSTS[dtype])
-        return lambda pair, half: ptx.scale_pair(ptx.scale_pair(pair, boost, 0, dtype), scales, half, dtype)
+    def scales(self, two_bytes: Uint32, dtype: Any, architecture: Architecture) -> Uint32:
+        if dtype is cutlass.Float16:
+            return ptx.pack_pair(decode_e8m0(two_bytes & 0xFF), decode_e8m0(two_bytes >> 8 & 0xFF), dtype)
+        # As exponents, the bytes 0 and 255 are zero and infinity, where they should be 2^-127 and NaN.
+        scales = ptx.larger_pairs(ptx.permute_bytes(two_bytes, Uint32(0), 0x4140) << 7, Uint32(0x400040), dtype)
+        return ptx.fma_pairs(scales, Uint32(0), scales, dtype)
+
+    def scaled(self, pair: Uint32, scales: Uint32, half: int, dtype: Any) -> Uint32:
+        return ptx.scale_pair(ptx.scale_pair(pair, Uint32(_BOOSTS[dtype]), 0, dtype), scales, half, dtype)
 
     def fp8_scale(self, entry: Uint32) -> Float32:
         exponent = Int32(entry) + (127 + _TOP_EXPONENT - _TOP_ENTRY)

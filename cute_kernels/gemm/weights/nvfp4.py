@@ -13,7 +13,7 @@ from cute_kernels.formats.float8 import E4M3
 from cute_kernels.gemm.panel import LINE
 from cute_kernels.gemm.tile import STEP
 from cute_kernels.gemm.weights.format import Plane
-from cute_kernels.gemm.weights.fp4 import Fp4Format, Scale
+from cute_kernels.gemm.weights.fp4 import Fp4Format
 from cute_kernels.gemm.weights.fp8 import e4m3_pair
 from cute_kernels.runtime.device import Architecture
 
@@ -33,9 +33,8 @@ class Nvfp4(Fp4Format):
     has_global_scale = True
     shortfall = 2.0**7
 
-    def scale(self, two_bytes: Uint32, dtype: Any, architecture: Architecture) -> Scale:
-        scales = ptx.scale_pair(e4m3_pair(two_bytes, dtype, architecture), Uint32(_BOOSTS[dtype]), 0, dtype)
-        return lambda pair, half: ptx.scale_pair(pair, scales, half, dtype)
+    def scales(self, two_bytes: Uint32, dtype: Any, architecture: Architecture) -> Uint32:
+        return ptx.scale_pair(e4m3_pair(two_bytes, dtype, architecture), Uint32(_BOOSTS[dtype]), 0, dtype)
 
     def multiplier(self, global_scale: Float32) -> Float32:
         return ptx.divide(1.0, global_scale) if self.inverse else global_scale

@@ -1,11 +1,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Int32
-
 from cute_kernels.core import ptx
 from cute_kernels.gemm.tile import SLAB, STEP
-from cute_kernels.gemm.weights.format import Decode, Locate, Plane, WeightFormat
+from cute_kernels.gemm.weights.format import Decode, Locate, Plane, Slabs, StageRow, WeightFormat
 from cute_kernels.runtime.device import Architecture
 
 
@@ -18,6 +16,10 @@ class Plain(WeightFormat):
     def load(self, locate: Locate, dtype: Any, architecture: Architecture) -> Decode:
         return lambda vector: ptx.load_shared(locate(0, 16 * vector), 16)
 
-    def load_slab(self, locate: Locate, quarter: Int32, scale: Any, dtype: Any, architecture: Architecture) -> Decode:
-        pairs = [ptx.load_shared(locate(0, at) + 4 * quarter, 4)[0] for at in range(0, 2 * SLAB, 16)]
-        return lambda index: pairs[2 * index : 2 * index + 2]
+    def slabs(self, row: StageRow, step_scale: Any) -> Slabs:
+        def load(slab: int) -> Decode:
+            starts = range(2 * SLAB * slab, 2 * SLAB * (slab + 1), 16)
+            pairs = [ptx.load_shared(row.locate(0, at) + 4 * row.quarter, 4)[0] for at in starts]
+            return lambda index: pairs[2 * index : 2 * index + 2]
+
+        return load

@@ -6,6 +6,7 @@ row and a number of rows. Unsorted rows come with the index of experts, and each
 
 from typing import Any
 
+import cutlass
 import torch
 from cutlass import Int32, Int64, Uint32, cute
 
@@ -24,22 +25,26 @@ def picked_expert(dtype: torch.dtype, index: Int64, pick: Int32, experts: Int32,
     return select((expert >= 0) & (expert < Int64(experts)), Int32(expert), -1)
 
 
-def row_tiles(problem: Problem, call: Arguments) -> Int32:
-    if problem.stack.index_dtype is not None:
-        return Int32(call.rows)
+def tile_count(call: Arguments) -> Int32:
     return cute.arch.make_warp_uniform(load_vector(Int32, call.groups, 1)[0])
 
 
-def narrowed(problem: Problem, call: Arguments, work: Work, row_tile: Int32) -> tuple[Work, Any]:
-    """The work with the tile's own rows and expert, and whether it has one."""
+def listed(problem: Problem, call: Arguments, work: Work, row_tile: Int32) -> Work:
+    """The work of a tile of sorted rows."""
+    expert, first_row, rows, _ = elements(load_vector(Int32, call.groups + Int64(1 + row_tile) * TILE_ENTRY_BYTES, 4))
+    return _with_expert(problem, work, expert)._replace(first_row=Int64(first_row), x_row=Int64(first_row), rows=rows)
+
+
+def picked(problem: Problem, call: Arguments, work: Work) -> tuple[Work, Any]:
+    """The work of one pick, and whether that names an expert."""
+    stack, pick = problem.stack, Int32(work.first_row)
+    expert = cute.arch.make_warp_uniform(picked_expert(stack.index_dtype, call.groups, pick, call.experts))
+    work = work._replace(x_row=Int64(Uint32(pick) // stack.picks_a_row))
+    return _with_expert(problem, work, cutlass.max(expert, 0)), expert >= 0
+
+
+def _with_expert(problem: Problem, work: Work, expert: Int32) -> Work:
     stack, outputs = problem.stack, work.matrices[0].outputs
-    if stack.index_dtype is None:
-        entry = load_vector(Int32, call.groups + Int64(1 + row_tile) * TILE_ENTRY_BYTES, 4)
-        expert, first_row, rows, _ = elements(entry)
-        x_row, exists = first_row, True
-    else:
-        expert = picked_expert(stack.index_dtype, call.groups, row_tile, call.experts)
-        first_row, rows, x_row, exists = row_tile, Int32(1), Uint32(row_tile) // stack.picks_a_row, expert >= 0
 
     def of_expert(matrix: Matrix) -> Matrix:
         sizes = {
@@ -52,5 +57,4 @@ def narrowed(problem: Problem, call: Arguments, work: Work, row_tile: Int32) -> 
             **{name: at + Int64(expert) * sizes[name] for name, at in starts.items() if at is not None}
         )
 
-    work = work._replace(matrices=list(map(of_expert, work.matrices)), first_row=Int64(first_row), rows=rows)
-    return work._replace(x_row=Int64(x_row), expert_row=Int64(expert) * outputs * stack.pitch), exists
+    return work._replace(matrices=list(map(of_expert, work.matrices)), expert_row=Int64(expert) * outputs * stack.pitch)

@@ -1,3 +1,5 @@
+"""What a consumer warp does with each stage of few rows. It multiplies by itself, with `mma.sync`."""
+
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -5,13 +7,13 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
-from cute_kernels.core import ptx
+from cute_kernels.core import mma, ptx
 from cute_kernels.core.control import pick
 from cute_kernels.core.numbers import ELEMENT_TYPES, fragment_of
 from cute_kernels.core.tile import ceil_div
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.shared import SharedLayout
-from cute_kernels.gemm.tile import STEP, WEIGHT_ROWS
+from cute_kernels.gemm.tile import STEP, VECTORS, WEIGHT_ROWS, X_ROWS
 from cute_kernels.gemm.weights.format import Locate
 from cute_kernels.runtime.device import Architecture
 
@@ -62,7 +64,17 @@ class MainLoop:
         return scales
 
     def _multiply(self, sums: Sums, fragments: Fragments, x: Int32, start: int) -> None:
-        raise NotImplementedError
+        tile, panel, offset = self.tile, self.layout.x, self._offset(2 * STEP)
+        row = self.group & tile.rows - 1 if tile.rows < X_ROWS else self.group
+        for vector in range(VECTORS):
+            places = [panel.place(row, offset, at * X_ROWS, 2 * start + 16 * vector) for at in range(tile.x_tiles)]
+            values = [ptx.load_shared(x + place, 16) for place in places]
+            if not self.layout.x_is_resident:
+                values = [self.format.in_order(each) for each in values]
+            for weight_tile, of_tile in enumerate(sums):
+                for at, a in zip((0, 2), fragments(weight_tile, vector), strict=True):
+                    for c, b in zip(of_tile, values, strict=True):
+                        mma.mma_sync(c, a, b[at : at + 2], self.dtype)
 
     def _offset(self, step_bytes: int) -> Int32:
         """Of this thread's 32 values, within a row of a panel."""
