@@ -1,8 +1,9 @@
 """The launches of a LLaMA-3-8B layer, each with a tuning that can be set from outside."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -12,6 +13,8 @@ from torch import Tensor
 
 import torch_blockops
 from cute_kernels import attention, gemm
+from cute_kernels.gemm.many_rows import tuning as many_rows
+from cute_kernels.gemm.many_rows.tile import RingLayout
 from cute_kernels.gemm.problem import Pacing
 from cute_kernels.gemm.shared import SharedLayout, room
 from cute_kernels.gemm.tile import ProductTile
@@ -28,6 +31,7 @@ class Launch:
     """`choice` starts as the family's own, and `asked` holds the arguments from which the family chose it."""
 
     family: ModuleType
+    tunings: Sequence[ModuleType]
     choice: Any = None
     asked: tuple[Any, ...]
 
@@ -43,19 +47,19 @@ class Launch:
 
     @contextmanager
     def tuned(self) -> Iterator[None]:
-        own: Callable[..., Any] = self.family.tuning.choose
-
-        def choose(*asked: Any) -> Any:
+        def choose(own: Callable[..., Any], *asked: Any) -> Any:
             self.asked, self.choice = asked, self.choice or own(*asked)
             return self.choice
 
         self.family.plan._plan.cache_clear()
-        with mock.patch.object(self.family.tuning, "choose", choose):
+        with ExitStack() as stack:
+            for each in self.tunings:
+                stack.enter_context(mock.patch.object(each, "choose", functools.partial(choose, each.choose)))
             yield
 
 
 class Product(Launch):
-    family = gemm
+    family, tunings = gemm, (gemm.tuning, many_rows)
 
     def __init__(self, weights: str, copies: int, width: int, outputs: Sequence[int], *fused: str) -> None:
         self.width, self._fused, self._norm = width, fused, _random(width) / 8 + 1
@@ -81,6 +85,17 @@ class Product(Launch):
         return y
 
     def tiles(self) -> Iterator[Any]:
+        return self._wide_tiles() if isinstance(self.choice, many_rows.Choice) else self._narrow_tiles()
+
+    def _wide_tiles(self) -> Iterator[many_rows.Choice]:
+        problem, rows, outputs, multiprocessors = self.asked
+        for option, reorders in itertools.product(many_rows.OPTIONS, (False, True)):
+            tile, stages = option.tile, RingLayout(problem, option.tile).k_stages
+            tiles = many_rows.tile_count(problem, tile, rows, outputs)
+            for schedule in many_rows.schedules(tiles, stages, multiprocessors // tile.cluster):
+                yield many_rows.Choice(tile, schedule, reorders)
+
+    def _narrow_tiles(self) -> Iterator[tuple[ProductTile, Pacing]]:
         (problem, rows, outputs, _, multiprocessors, _), (own, pacing) = self.asked, self.choice
         for shape in itertools.product((1, 2, 3), (1, 2, 3, 4, 7, 8), (1, 2, 4, 8, 16), (1, 2), (2, 3, 4, 6)):
             plain = ProductTile(*shape, tma=True, rows=own.rows)
@@ -96,14 +111,14 @@ class Product(Launch):
                 yield tile, pacing
 
     def neighbours(self, kind: str) -> list[Any]:
-        tile, _ = self.choice
-        if kind == "pacing":
+        tile = self.choice[0]
+        if kind == "pacing" and isinstance(tile, ProductTile):
             return [(tile, Pacing(*each)) for each in itertools.product(range(5), range(1, tile.stages + 1))]
         return super().neighbours(kind)
 
 
 class Attention(Launch):
-    family = attention
+    family, tunings = attention, (attention.tuning,)
     width = (HEADS + 2 * KV_HEADS) * HEAD_DIM
 
     def __init__(self, copies: int, batch: int, keys: int) -> None:

@@ -10,7 +10,7 @@ from cute_kernels.gemm.tile import SLAB, ProductTile
 
 # By the most picks that an expert has on average. A busy one takes several tiles. To reorder its output, a gated
 # product needs an even number of warpgroups.
-_SORTED = {
+SORTED = {
     9: WideTile(16, warpgroups=4, weight_stages=5, x_lines=2),
     20: WideTile(32, warpgroups=4, weight_stages=5, x_lines=2),
     36: WideTile(48, warpgroups=4, weight_stages=4, x_lines=2),
@@ -31,5 +31,5 @@ def for_picks(problem: Problem, picks: int, outputs: Sequence[int], multiprocess
 
 
 def for_sorted(problem: Problem, tokens: int, top_k: int, experts: int) -> WideTile:
-    tile = next((each for most, each in _SORTED.items() if tokens * top_k <= most * experts), _SORTED[0])
+    tile = next((each for most, each in SORTED.items() if tokens * top_k <= most * experts), SORTED[0])
     return replace(tile, x_lines=min(tile.x_lines, RingLayout(problem, tile).depth // SLAB))

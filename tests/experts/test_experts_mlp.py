@@ -28,7 +28,7 @@ OTHER_KINDS = {
     "no-kernel-dtype": (128, FP32, dict(inner=64, format="mxfp4", **CLAMPED)),
     "odd-plain": (13, FP32, dict(inner=7, format="plain", activation="geglu")),
 }
-# With two picks each, these are unsorted, and then sorted for each size of tile.
+# With two picks each, these are unsorted, and then sorted for three sizes of tile.
 TOKENS = 2, 37, 301, 1103
 
 
@@ -73,6 +73,15 @@ def test_any_routing(kind, tokens, device):
 @pytest.mark.parametrize("tokens", [1, *slow(37)])
 def test_other_kinds(kind, tokens, device):
     verify("experts_mlp", *inputs(kind, device, tokens))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4"])
+def test_every_tile_of_sorted_rows(kind):
+    from cute_kernels.experts.tuning import SORTED
+
+    for picks_an_expert in SORTED:
+        verify("experts_mlp", *inputs(kind, "cuda", (picks_an_expert or max(SORTED) + 1) * EXPERTS // 2))
 
 
 @pytest.mark.gpu

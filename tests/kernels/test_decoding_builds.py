@@ -11,6 +11,10 @@ from tensors import BF16, E4M3, FP16, FP32
 pytest.importorskip("cutlass")
 
 from compile_only import kernels_of
+from wgmma_order import main_loop, overwritten_fragments, sass_of
+
+from cute_kernels.gemm.many_rows import tuning
+from cute_kernels.runtime import cache
 
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
 TARGETS = [
@@ -64,11 +68,11 @@ def attention_kernels(batch, group, tokens, head_dim, capability, dtype=BF16):
 @pytest.mark.full
 @pytest.mark.parametrize("format, more_rows", [("nvfp4", (64, 96)), ("fp8-block", ())])
 def test_every_tile_has_a_path_that_the_gpu_tests_take(format, more_rows):
+    """`test_schedules.py` takes those for many rows."""
     taken = {product_kernels(*path)[-1].tile for path in PRODUCT_PATHS if bits_of(path[0]) == bits_of(format)}
+    taken |= {option.tile for option in tuning.OPTIONS}
     rows, outputs = (1, 2, 4, 8, 16, 24, 32, *more_rows), (64, 1600, 3200, 4096, 4800, 6144, 12800, 19456, 28672)
-    sizes = [*itertools.product(rows, (2848, 4096, 14336), outputs)]
-    if more_rows:
-        sizes += itertools.product((128, 192, 256, 384, 512, 4096), (4096, 14336), outputs)
+    sizes = itertools.product(rows, (2848, 4096, 14336), outputs)
     untested = {tile: size for size in sizes if (tile := product_kernels(format, *size)[-1].tile) not in taken}
     assert not untested, "add these rows, K and N to PRODUCT_PATHS"
 
@@ -150,6 +154,18 @@ def test_each_format_builds(format, capability, assert_builds):
 def test_fused_products_of_many_rows_build(format, dtype, assert_builds):
     assert_builds(fused_kernels(format, 300, 2880, [136, 136], 90, dtype, "swiglu"))
     assert_builds(fused_kernels(format, 125, 1024, [64, 33, 32], 90, dtype))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("rows", [64, 128, 4096])
+def test_wgmmas_overlap_and_keep_their_fragments(rows, format, assert_builds):
+    pytest.importorskip("triton", reason="it brings the disassembler")
+    assert_builds(kernels := product_kernels(format, rows, 4096, 28672)[-1:])
+    loop = main_loop(sass_of(cache.entry_path(kernels[0])))
+    assert not overwritten_fragments(loop)
+    assert not [line for line in loop if line.endswith("gsb0, 0x0")]
+    assert overwritten_fragments([line for line in loop if "DEPBAR" not in line])
 
 
 @pytest.mark.parametrize("capability, dtype", TARGETS)

@@ -26,22 +26,22 @@ class Choice(NamedTuple):
     reorders: bool
 
 
-class _Option(NamedTuple):
+class Option(NamedTuple):
     tile: WideTile
     # The microseconds of one stage.
     stage: float
     reorders: bool = False
 
 
-_OPTIONS = (
-    _Option(WideTile(32, weight_stages=8, x_lines=2), 0.76, reorders=True),
-    _Option(WideTile(64, weight_stages=5, x_lines=2), 0.9, reorders=True),
-    _Option(WideTile(96, weight_stages=4), 1.26),
-    _Option(WideTile(128, weight_stages=4), 1.42),
-    _Option(WideTile(192), 1.87),
-    _Option(WideTile(256), 2.42),
+OPTIONS = (
+    Option(WideTile(32, weight_stages=8, x_lines=2), 0.76, reorders=True),
+    Option(WideTile(64, weight_stages=5, x_lines=2), 0.9, reorders=True),
+    Option(WideTile(96, weight_stages=4), 1.26),
+    Option(WideTile(128, weight_stages=4), 1.42),
+    Option(WideTile(192), 1.87),
+    Option(WideTile(256), 2.42),
 )
-_FP8_OPTIONS = _Option(WideTile(128, weight_stages=4, group=2), 0.95), _Option(WideTile(256, group=2), 1.36)
+FP8_OPTIONS = Option(WideTile(128, weight_stages=4, group=2), 0.95), Option(WideTile(256, group=2), 1.36)
 
 
 def takes(problem: Problem, rows: int, outputs: Sequence[int]) -> bool:
@@ -65,7 +65,7 @@ def schedules(tiles: int, stages: int, clusters: int) -> Iterator[Schedule]:
             yield each
 
 
-def _microseconds(option: _Option, tiles: int, stages: int, schedule: Schedule) -> float:
+def _microseconds(option: Option, tiles: int, stages: int, schedule: Schedule) -> float:
     (clusters, shared), rows = schedule, option.tile.rows
     time = ceil_div(tiles - shared, clusters) * (stages * option.stage + 0.3 + 0.004 * rows) + 1.5 * option.reorders
     if shared:
@@ -77,7 +77,7 @@ def _microseconds(option: _Option, tiles: int, stages: int, schedule: Schedule) 
 
 
 def choose(problem: Problem, rows: int, outputs: Sequence[int], multiprocessors: int) -> Choice:
-    options, times = _FP8_OPTIONS if problem.has_fp8_x else _OPTIONS, {}
+    options, times = FP8_OPTIONS if problem.has_fp8_x else OPTIONS, {}
     for option in options if rows <= _MOST_ROWS_WITH_A_CHOICE else options[-1:]:
         tile = option.tile
         tiles, stages = tile_count(problem, tile, rows, outputs), RingLayout(problem, tile).k_stages

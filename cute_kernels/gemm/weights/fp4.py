@@ -60,6 +60,8 @@ class Fp4Format(WeightFormat):
     def slabs(self, row: StageRow, step_scale: Any) -> Slabs:
         """Each of the row's threads decodes the scales of one slab, for all four."""
         dtype, count = row.dtype, SLAB // self.block
+        # Without this the assembler keeps a second copy of the stage, for a warp that has diverged.
+        cute.arch.sync_warp()
         own_bytes = ptx.load_shared(row.locate(1, 0) + count * row.quarter, count)[0]
         own = [self.scales(own_bytes >> at, dtype, row.architecture) for at in range(0, 8 * count, 16)]
         # Each half takes the thread's byte, with its own code on top, and then copies of that code's sign.

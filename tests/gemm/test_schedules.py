@@ -1,0 +1,86 @@
+"""Every tile for many rows under every kind of schedule, whichever of them the tuning happens to choose."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from products import FOUR_BITS, Product
+from samples import make_inputs
+from verify import assert_same_bits, verify
+
+pytest.importorskip("cutlass")
+
+from compile_only import forget_plans
+
+from cute_kernels.gemm.many_rows import tuning
+from cute_kernels.gemm.many_rows.scheduler import Schedule
+from cute_kernels.runtime import device
+
+# Eleven stages and a part, and eight columns of tiles, of which the last is ragged.
+WIDTH, OUTPUTS = 2880, 996
+
+
+def kinds_of_schedule(tiles):
+    """Whole tiles in several waves; halves, quarters and eighths; uneven runs, by themselves and before whole tiles."""
+    splits = [Schedule(4 * split, 4) for split in (2, 4, 8)]
+    return [Schedule(3, 0), *splits, Schedule(2 * tiles + 1, tiles), Schedule(7, 1), Schedule(5, 8)]
+
+
+@contextmanager
+def forced(option, schedule):
+    choice = tuning.Choice(option.tile, schedule, option.reorders)
+    forget_plans()
+    try:
+        with (
+            mock.patch.object(tuning, "takes", return_value=True),
+            mock.patch.object(tuning, "choose", lambda *_: choice),
+        ):
+            yield
+    finally:
+        forget_plans()
+
+
+@pytest.fixture
+def hopper():
+    if not device.architecture(0).is_hopper:
+        pytest.skip("needs Hopper")
+
+
+def label(option):
+    return f"{option.tile.rows}x{option.tile.cluster}{'-reordered' * option.reorders}"
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("format", FOUR_BITS)
+@pytest.mark.parametrize("option", tuning.OPTIONS, ids=label)
+def test_sanitized_schedules(option, format):
+    product = Product(format, "cuda", OUTPUTS, WIDTH)
+    x = product.x(2 * option.tile.rows - 5)
+    for schedule in kinds_of_schedule(16 // option.tile.cluster):
+        with forced(option, schedule):
+            product.checked(x)
+            # A row's bits do not depend on its place in a tile.
+            y = product(x[:1].repeat(len(x), 1))[: option.tile.rows]
+            assert_same_bits(y, y[:1].expand_as(y).contiguous())
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("format", FOUR_BITS)
+@pytest.mark.parametrize("option", tuning.FP8_OPTIONS, ids=label)
+def test_sanitized_schedules_with_fp8_activations(option, format):
+    inputs = make_inputs("w4a8_linear", "cuda", (2 * option.tile.rows - 5, WIDTH), format=format, outputs=OUTPUTS)
+    for schedule in kinds_of_schedule(16 // option.tile.cluster):
+        with forced(option, schedule):
+            verify("w4a8_linear", *inputs)
+
+
+@pytest.mark.parametrize("clusters", [1, 57, 66, 114, 132])
+def test_each_cluster_of_a_schedule_gets_a_stage_of_the_shared_tiles(clusters):
+    """One without would never raise the flag that a later one waits for."""
+    for tiles, stages in torch.cartesian_prod(torch.arange(1, 300), torch.tensor([1, 2, 3, 12, 56])).tolist():
+        for used, shared in tuning.schedules(tiles, stages, clusters):
+            assert 0 < used <= clusters and shared <= tiles
+            assert shared == 0 or shared * stages >= used
