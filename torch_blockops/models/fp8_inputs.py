@@ -103,7 +103,8 @@ def learns(*tensors: Tensor | None) -> bool:
 
 def are_wanted(readers: Sequence[Reader], x: Tensor, *others: Tensor | None) -> bool:
     """Whether to quantize a result that is like x, and is computed from x and the others."""
-    return bool(readers) and _suits(x) and not learns(x, *others) and _all_quantize(readers)
+    # The Dynamo of PyTorch 2.11 cannot trace `bool` of a list.
+    return len(readers) > 0 and _suits(x) and not learns(x, *others) and _all_quantize(readers)
 
 
 def shared(module: Any, stock: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
