@@ -1,6 +1,5 @@
 """The loop as users get it: in bf16, on the kernels, from a graph."""
 
-import argparse
 import copy
 import gc
 import threading
@@ -77,7 +76,7 @@ def trained_llama():
     """The example's model, trained by its code until it knows a short text by heart, in Hugging Face's classes."""
     text = train.read_text(None, 64)[:400]
     learner = train.Llama(128, 2).cuda()
-    settings = argparse.Namespace(lr=3e-3, steps=250, batch=32, context=128, device="cuda", dtype="bf16")
+    settings = train.parse(["--lr=3e-3", "--steps=250", "--batch=32", "--context=128", "--device=cuda", "--dtype=bf16"])
     assert list(train.train(learner, text, settings))[-1] < 0.2
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=train.BYTES, rms_norm_eps=train.EPS, eos_token_id=None, **sizes)
