@@ -1,11 +1,15 @@
 """Tensor and expert parallelism, in two processes on gloo. Run as a program, this file is one of those."""
 
+import contextlib
 import dataclasses
+import functools
 import os
+import signal
 import subprocess
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
@@ -67,6 +71,7 @@ def results(model):
     logits = model(inputs_embeds=embeddings.requires_grad_().to(model.device)).logits
     with torch.no_grad():
         return {
+            "device": logits.device.type,
             "logits": model(ids).logits.cpu(),
             "gradient": torch.autograd.grad(logits, embeddings, logits.cos())[0],
             "tokens": model.generate(ids[:1], max_new_tokens=4, do_sample=False).cpu(),
@@ -82,9 +87,29 @@ def refusal(call):
     return str(caught.value)
 
 
+def communicate_through_the_cpu() -> torch.library.Library:
+    """DTensor's all-gather makes gloo read GPU memory from the host, which crashes. NCCL wants a GPU a process."""
+    collectives, all_reduce = torch.ops._c10d_functional, torch.distributed.all_reduce
+
+    def staged(op: Any, x: torch.Tensor, *args: Any) -> torch.Tensor:
+        return collectives.wait_tensor(op(x.cpu(), *args)).to(x.device)
+
+    def staged_all_reduce(x: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        all_reduce(on_cpu := x.detach().cpu(), *args, **kwargs)
+        x.data.copy_(on_cpu)
+
+    # Unlike a dispatch mode, kernels leave our ops on their usual path.
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for name in ("all_gather_into_tensor", "all_reduce", "all_to_all_single", "reduce_scatter_tensor"):
+        library.impl(name, functools.partial(staged, getattr(collectives, name)), "CUDA")
+    torch.distributed.all_reduce = staged_all_reduce
+    return library
+
+
 def run_rank(root):
     import peft
 
+    sys.stdin.read()  # It closes once the models are saved.
     rank, found, read = int(os.environ["RANK"]), {}, Shards.read
     torch.distributed.init_process_group("gloo", f"file://{root}/store", rank=rank, world_size=2)
 
@@ -92,6 +117,7 @@ def run_rank(root):
         return ops.load(root / folder, distributed_config=DistributedConfig(**split), **options)
 
     for name, case in CASES.items():
+        print(name, flush=True)
         found[name] = results(load(*case))
     Shards.read = lambda self, key, *index: found["read"].setdefault(key, read(self, key, *index))
     found["read"] = {}
@@ -112,6 +138,12 @@ def run_rank(root):
     torch.distributed.destroy_process_group()
 
 
+def ending_of(log: Path) -> str:
+    """A traceback ends with the innermost frames, but `faulthandler` begins with them."""
+    output, fault, stacks = log.read_text(errors="replace").partition("Fatal Python error")
+    return f"{log}:\n{output[-1500:]}{fault}{stacks[:1500]}"
+
+
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """On a GPU, both processes share the first."""
@@ -121,24 +153,34 @@ def device(request):
 @pytest.fixture(scope="module")
 def ranks(device, tmp_path_factory):
     root = tmp_path_factory.mktemp("sharded")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        save_models(root)
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "PYTHONPATH": os.pathsep.join(sys.path),
         "LOCAL_RANK": "0",
         "OMP_NUM_THREADS": "1",
         "WORLD_SIZE": "2",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    command = sys.executable, __file__, root
-    processes = [subprocess.Popen(command, env=environment | {"RANK": rank}) for rank in "01"]
+    command, processes = (sys.executable, "-X", "faulthandler", __file__, root), []
     try:
-        assert [process.wait(400) for process in processes] == [0, 0]
+        for rank in "01":
+            with (root / f"{rank}.log").open("w") as log:
+                streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+                processes.append(subprocess.Popen(command, env=environment | {"RANK": rank}, **streams))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            save_models(root)
+        for process in processes:
+            process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            all(process.wait(400) == 0 for process in processes)
     finally:
         for process in processes:
-            process.kill()
+            process.send_signal(signal.SIGABRT)  # One that still runs prints where it is.
+    if any(codes := [process.wait() for process in processes]):
+        logs = (ending_of(root / f"{rank}.log") for rank in "01")
+        pytest.fail("\n".join((*logs, f"The ranks ended with {codes}.")), pytrace=False)
     return root, [torch.load(root / f"{rank}.pt") for rank in "01"]
 
 
@@ -148,6 +190,7 @@ def test_two_processes_compute_what_one_does(name, ranks, device):
     (folder, options, _), (root, found) = CASES[name], ranks
     whole = results(ops.load(root / folder, device=device, **options))
     for part in (each[name] for each in found):
+        assert part["device"] == device
         # The order of a sum can move an FP8 activation's code, and by channel the split moves their blocks too.
         # A misplaced part has an error near 1.
         limit = {"fp8": 1e-2, "channel": 1e-1}.get(name, 1e-5)
@@ -214,4 +257,5 @@ def test_a_split_that_cuts_a_block_or_leaves_a_process_nothing_is_refused(format
 
 
 if __name__ == "__main__":
+    kernels = communicate_through_the_cpu()  # They are registered for as long as this lives.
     run_rank(Path(sys.argv[1]))
