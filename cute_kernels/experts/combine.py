@@ -7,7 +7,7 @@ import torch
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from cute_kernels.core import ptx
-from cute_kernels.core.control import await_earlier_kernels, select
+from cute_kernels.core.control import await_earlier_kernels, keep_loads_together, select
 from cute_kernels.core.numbers import ELEMENT_TYPES, narrow, widen
 from cute_kernels.core.tile import ceil_div, load_vector, store_vector
 from cute_kernels.gemm.groups import picked_expert
@@ -50,17 +50,21 @@ class CombineKernel:
         token, span = Int32(block // self._spans), Int32(block % self._spans)
         column = (span * _THREADS + cute.arch.thread_idx()[0]) * _VECTOR
         inside, own = column < self.width, [token * self.top_k + at for at in range(self.top_k)]
-        await_earlier_kernels(self.architecture)
 
         def row_of(pick: Int32) -> Int32:
             if self.index_dtype is None:
                 return load_vector(Int32, picks + 4 * Int64(pick), 1)[0]
             return select(picked_expert(self.index_dtype, picks, pick, experts) >= 0, pick, -1)
 
-        rows, sums = [row_of(pick) for pick in own], [Float32(0.0)] * _VECTOR
-        for pick, row in zip(own, rows, strict=True):
-            address = weights + self.weights_dtype.itemsize * Int64(pick)
-            weight = load_vector(ELEMENT_TYPES[self.weights_dtype], address, 1, row >= 0)[0].to(Float32)
-            values = load_vector(dtype, outputs + 2 * (Int64(row) * self.width + column), _VECTOR, inside & (row >= 0))
-            sums = [ptx.fma(value, weight, total) for value, total in zip(widen(values), sums, strict=True)]
+        # These were whole before the products began.
+        rows, weights_dtype = [row_of(pick) for pick in own], ELEMENT_TYPES[self.weights_dtype]
+        loaded = [load_vector(weights_dtype, weights + self.weights_dtype.itemsize * Int64(pick), 1) for pick in own]
+        await_earlier_kernels(self.architecture)
+        starts = [outputs + 2 * (Int64(row) * self.width + column) for row in rows]
+        vectors = [load_vector(dtype, at, _VECTOR, inside & (row >= 0)) for at, row in zip(starts, rows, strict=True)]
+        keep_loads_together()
+        sums = [Float32(0.0)] * _VECTOR
+        for row, weight, values in zip(rows, loaded, vectors, strict=True):
+            factor = select(row >= 0, weight[0].to(Float32), 0.0)
+            sums = [ptx.fma(value, factor, total) for value, total in zip(widen(values), sums, strict=True)]
         store_vector(narrow(sums, dtype), y + 2 * (Int64(token) * self.width + column), inside)

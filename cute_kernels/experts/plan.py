@@ -14,7 +14,8 @@ from cute_kernels.experts.sort import MOST_EXPERTS, SortKernel
 from cute_kernels.gemm.groups import TILE_ENTRY_BYTES
 from cute_kernels.gemm.kernel import ProductKernel
 from cute_kernels.gemm.many_rows import ManyRowsKernel
-from cute_kernels.gemm.plan import Matrices, format_of, suits_tma
+from cute_kernels.gemm.many_rows import tuning as many_rows_tuning
+from cute_kernels.gemm.plan import Matrices, format_of, in_whole_words, suits_tma
 from cute_kernels.gemm.problem import Activation, Problem, Stack
 from cute_kernels.gemm.weights import Fp4Format, Plain
 from cute_kernels.runtime import device
@@ -101,6 +102,7 @@ def _add_sorted(steps: Steps, launches: Sequence[_Launch], shape: _Shape, index_
     )
     reorders = [isinstance(each.product.problem.weights, Fp4Format) for each in launches]
     picks, rows = tokens * top_k, tuning.for_sorted(first.product.problem, *shape).rows
+    pacing = many_rows_tuning.pacing(reads_once=picks <= rows * experts)
     # The second product's output takes the place of the sorted rows.
     x, places = down.y, steps.scratch(picks)
     tiles = steps.scratch((1 + picks // rows + experts) * TILE_ENTRY_BYTES // 4)
@@ -112,7 +114,7 @@ def _add_sorted(steps: Steps, launches: Sequence[_Launch], shape: _Shape, index_
         problem = replace(problem, has_reordered_x=of_x, reorders_y=of_y)
         kernel = ManyRowsKernel(steps.architecture, problem, tuning.for_sorted(problem, *shape))
         # It shares no tile, so any address will do for its scratch memory.
-        numbers = [picks, *[outputs] * problem.matrices, multiprocessors, 0, 0.0, 0.0, experts]
+        numbers = [picks, *[outputs] * problem.matrices, multiprocessors, 0, 0.0, 0.0, experts, *pacing]
         steps.add(kernel, (y, x, y, tiles, *matrices), numbers)
         x = y
     return places
@@ -136,7 +138,7 @@ def _product(
     are_joined = strides in ({(2 * outputs, 1)}, {(2 * outputs, 2)})
     stack, tensors = Stack(1 + are_halves, *((2, strides.pop()[1]) if are_joined else (1, 1))), []
     for data, scales, global_scale, bias in matrices:
-        tensors += [data if are_halves else _dense(data), *([] if scales is None else [_dense(scales)])]
+        tensors += [data if are_halves else _dense(data), *([] if scales is None else [in_whole_words(_dense(scales))])]
         tensors += [] if global_scale is None else [global_scale.contiguous()]
         tensors += [] if bias is None else [bias if are_joined else bias.contiguous()]
     width = stored * (2 if matrices[0][0].dtype is torch.uint8 else 1)

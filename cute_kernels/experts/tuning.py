@@ -5,31 +5,44 @@ from dataclasses import replace
 
 from cute_kernels.gemm import tuning
 from cute_kernels.gemm.many_rows.tile import RingLayout, WideTile
+from cute_kernels.gemm.panel import CopiedPanel
 from cute_kernels.gemm.problem import Pacing, Problem
 from cute_kernels.gemm.tile import SLAB, ProductTile
+from cute_kernels.gemm.weights import Fp4Format
 
 # By the most picks that an expert has on average. A busy one takes several tiles. To reorder its output, a gated
 # product needs an even number of warpgroups.
 SORTED = {
+    2: WideTile(8, warpgroups=4, weight_stages=5, x_lines=2),
     9: WideTile(16, warpgroups=4, weight_stages=5, x_lines=2),
     20: WideTile(32, warpgroups=4, weight_stages=5, x_lines=2),
     36: WideTile(48, warpgroups=4, weight_stages=4, x_lines=2),
-    76: WideTile(96, weight_stages=4),
+    76: WideTile(96, weight_stages=4, x_lines=2),
     300: WideTile(160),
     0: WideTile(192),
 }
+# For a pick's row and a 4-bit weight, with up to this many values in a row and with more.
+_SHORT_ROW = 1024
+_FOR_SHORT_ROWS, _FOR_LONG_ROWS = (ProductTile(1, *warps, 1, stages=4, tma=True, rows=1) for warps in ((2, 2), (1, 4)))
 
 
 def sorts(tokens: int, top_k: int, experts: int) -> bool:
     """With fewer picks, few of them share an expert."""
-    return tokens > 1 and 2 * tokens * top_k > experts
+    return tokens > 1 and 4 * tokens * top_k > experts
 
 
 def for_picks(problem: Problem, picks: int, outputs: Sequence[int], multiprocessors: int) -> tuple[ProductTile, Pacing]:
-    tile, pacing = tuning.choose(problem, 1, [picks * each for each in outputs], True, multiprocessors, True)
-    return tile, pacing if problem.stack.index_is_early else pacing._replace(prefetch=0)
+    if isinstance(problem.weights, Fp4Format):
+        tile = _FOR_SHORT_ROWS if problem.width <= _SHORT_ROW else _FOR_LONG_ROWS
+    else:
+        tile, _ = tuning.choose(problem, 1, [picks * each for each in outputs], True, multiprocessors, False)
+    return tile, Pacing(prefetch=int(problem.stack.index_is_early), opening=tile.stages)
 
 
 def for_sorted(problem: Problem, tokens: int, top_k: int, experts: int) -> WideTile:
     tile = next((each for most, each in SORTED.items() if tokens * top_k <= most * experts), SORTED[0])
-    return replace(tile, x_lines=min(tile.x_lines, RingLayout(problem, tile).depth // SLAB))
+    layout = RingLayout(problem, tile)
+    # One warp cannot copy scales as fast as four warpgroups use them.
+    if tile.warpgroups > 2 and isinstance(layout.weights[-1], CopiedPanel):
+        tile = replace(tile, warpgroups=2, weight_stages=8 if tile.rows < 48 else 6)
+    return replace(tile, x_lines=min(tile.x_lines, layout.depth // SLAB))

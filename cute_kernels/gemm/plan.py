@@ -84,8 +84,9 @@ def _plan(
         x = steps.scratch(rows * problem.width // 2)
         steps.add(ReorderKernel(steps.architecture), (_X, x), [2 * rows * problem.width // VECTOR_BYTES])
     scratch = steps.scratch(scratch_bytes(wide_tile, schedule.clusters) // 4 if schedule.shared_tiles else 1)
+    pacing = many_rows_tuning.pacing(reads_once=rows <= wide_tile.rows)
     program = ManyRowsKernel(steps.architecture, replace(problem, has_reordered_x=reorders), wide_tile)
-    steps.add(program, (scratch, x, *range(_X + 1, count)), [rows, *outputs, *schedule, *scalars])
+    steps.add(program, (scratch, x, *range(_X + 1, count)), [rows, *outputs, *schedule, *scalars, *pacing])
     return steps
 
 
@@ -93,6 +94,13 @@ def _dense(tensor: Tensor) -> Tensor:
     """Contiguous, and as aligned as its rows' length allows, so that the layout cannot change the order of the sums."""
     aligned = tensor.data_ptr() % max(math.gcd(tensor.shape[-1] * tensor.itemsize, VECTOR_BYTES), WORD_BYTES) == 0
     return tensor.contiguous() if aligned else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def in_whole_words(plane: Tensor) -> Tensor:
+    """Scales are copied in words, so the last must not reach past the memory that holds them."""
+    if plane.nbytes % WORD_BYTES == 0:
+        return plane
+    return plane.new_empty(plane.numel() + WORD_BYTES)[: plane.numel()].view(plane.shape).copy_(plane)
 
 
 def launch(
@@ -127,6 +135,7 @@ def launch(
     tensors += [] if x_scales is None else [x_scales.contiguous()]
     planes = len(problem.weights.planes)
     for matrix in matrices:
-        tensors += [*map(_dense, matrix[:planes]), *(each.contiguous() for each in matrix[planes:] if each is not None)]
+        tensors += [_dense(matrix[0]), *(in_whole_words(_dense(each)) for each in matrix[1:planes])]
+        tensors += [each.contiguous() for each in matrix[planes:] if each is not None]
     steps = _plan(problem, math.prod(leading), outputs, tuple(scalars), spreads, len(tensors), x.get_device())
     return steps.run(tensors)

@@ -68,6 +68,7 @@ _WIDE = (
     _mma(1, 7, 1, 2, stages=3),
     _mma(2, 3, 4, 1, stages=4),
     _mma(2, 2, 4, 1, stages=4),
+    _mma(1, 15, 1, 2, stages=4),
 )
 _OF_48, _OF_32, _OF_16 = (_mma(weight_tiles, 1, 8, 1, stages=4) for weight_tiles in (3, 2, 1))
 _SPREAD_PLAIN = _mma(1, 2, 4, 1, stages=3), _mma(1, 1, 4, 1, stages=3)

@@ -12,7 +12,7 @@ from cute_kernels.core.control import await_earlier_kernels, when
 from cute_kernels.gemm import staging
 from cute_kernels.gemm.many_rows.epilogue import Epilogue
 from cute_kernels.gemm.many_rows.mainloop import MainLoop
-from cute_kernels.gemm.many_rows.producer import Producer, tensor_maps
+from cute_kernels.gemm.many_rows.producer import Pacing, Producer, tensor_maps
 from cute_kernels.gemm.many_rows.ring import Ring
 from cute_kernels.gemm.many_rows.scheduler import Schedule, Scheduler, Segment
 from cute_kernels.gemm.many_rows.stream_k import Exchange
@@ -38,15 +38,19 @@ class ManyRowsKernel:
         return RingLayout(self.problem, self.tile)
 
     def argument_types(self) -> list[Any]:
-        """The address of the scratch memory comes first."""
-        return [Int64, *self.problem.argument_types()]
+        """The address of the scratch memory comes first, and the pacing last."""
+        return [Int64, *self.problem.argument_types(), *[Int32] * len(Pacing._fields)]
+
+    def _parts(self, arguments: tuple) -> tuple[Int64, Arguments, Pacing]:
+        end = -len(Pacing._fields)
+        return arguments[0], Arguments.of(self.problem, arguments[1:end]), Pacing(*arguments[end:])
 
     @cute.jit
     def __call__(self, stream: Any, arguments: tuple) -> None:
         self._launch(stream, arguments)
 
     def _launch(self, stream: Any, arguments: tuple) -> None:
-        call, tile = Arguments.of(self.problem, arguments[1:]), self.tile
+        (_, call, _), tile = self._parts(arguments), self.tile
         self.blockops_many_rows(arguments, tensor_maps(self.layout, call)).launch(
             grid=[Schedule(*call.tuned).clusters * tile.cluster, 1, 1],
             block=[tile.threads, 1, 1],
@@ -62,7 +66,7 @@ class ManyRowsKernel:
         self._trace(arguments, maps)
 
     def _trace(self, arguments: tuple, maps: Sequence[TensorMap]) -> None:
-        layout, tile, scratch, call = self.layout, self.tile, arguments[0], Arguments.of(self.problem, arguments[1:])
+        layout, tile, (scratch, call, pacing) = self.layout, self.tile, self._parts(arguments)
         shared, thread = Int32(cute.arch.get_dyn_smem(Uint8, PATTERN).toint()), cute.arch.thread_idx()[0]
         weights = Ring(
             shared + layout.weight_ring, layout.weights[-1].end, tile.weight_stages, shared + layout.weight_barriers
@@ -81,7 +85,7 @@ class ManyRowsKernel:
                 tma.prefetch_map(each)
             # Which weights a grouped product needs is a result of the kernel before it.
             if is_dense:
-                Producer(layout, Scheduler(layout, call), map_addresses).prefetch()
+                Producer(layout, Scheduler(layout, call), map_addresses, pacing).prefetch()
 
         def fill_table() -> None:
             entry = cast(Fp4Format, self.problem.weights).table_entry(Uint32(thread))
@@ -102,7 +106,7 @@ class ManyRowsKernel:
 
         def produce() -> None:
             cute.arch.setmaxregister_decrease(producer_registers)
-            producer = Producer(layout, Scheduler(layout, call), map_addresses)
+            producer = Producer(layout, Scheduler(layout, call), map_addresses, pacing)
             when(warp == tile.warps, lambda: producer.load_weights(weights))
             when(warp == tile.warps + 1, lambda: producer.load_x(x))
 

@@ -1,6 +1,8 @@
 """The producer warpgroup: one warp asks for the weight's stages, and one thread of another for those of x."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, Int64
@@ -16,6 +18,18 @@ from cute_kernels.gemm.panel import LINE, Panel
 from cute_kernels.gemm.problem import Arguments
 
 
+class Pacing(NamedTuple):
+    """How a CTA starts its loads, in stages."""
+
+    # This many of the weight go to L2 while the kernel before this one finishes.
+    prefetch: Any
+    # How many of each ring may be on their way while it first fills.
+    opening: Any
+    x_opening: Any
+    # 1 if the weight is read once, and so should be the first to leave L2.
+    once: Any
+
+
 def _x(layout: RingLayout) -> operands.Operand:
     """A CTA's part of one line of the tile's rows."""
     tile, problem = layout.tile, layout.problem
@@ -27,8 +41,8 @@ def tensor_maps(layout: RingLayout, call: Arguments) -> tuple[tensor_map.TensorM
 
 
 class Producer:
-    def __init__(self, layout: RingLayout, scheduler: Scheduler, maps: Sequence[Int64]) -> None:
-        self._layout, self._scheduler, self._maps = layout, scheduler, maps
+    def __init__(self, layout: RingLayout, scheduler: Scheduler, maps: Sequence[Int64], pacing: Pacing) -> None:
+        self._layout, self._scheduler, self._maps, self._pacing = layout, scheduler, maps, pacing
 
     def _weights(self, segment: Segment) -> list[operands.Source]:
         return operands.weight_sources(self._layout.problem, self._layout.weights, segment.work, self._maps)
@@ -37,7 +51,7 @@ class Producer:
         def first_stages() -> None:
             segment = self._scheduler.segment(Int32(0))
             sources, first = self._weights(segment), segment.first_stage
-            end = cutlass.min(segment.end_stage, first + self._layout.tile.weight_stages)
+            end = cutlass.min(segment.end_stage, first + self._pacing.prefetch)
             when(tma.is_elected(), lambda: repeat(first, end, 1, lambda stage: staging.prefetch_boxes(sources, stage)))
             staging.prefetch_copies(sources, first)
 
@@ -50,8 +64,9 @@ class Producer:
             sources = self._weights(segment)
 
             def request(stage: Int32) -> None:
-                cursor.await_empty()
-                staging.request(sources, stage, cursor.slot, cursor.full, once=False)
+                cursor.await_empty(self._pacing.opening)
+                ask = functools.partial(staging.request, sources, stage, cursor.slot, cursor.full)
+                when(self._pacing.once != 0, lambda: ask(once=True), lambda: ask(once=False))
                 cursor.advance()
 
             repeat(segment.first_stage, segment.end_stage, 1, request)
@@ -64,7 +79,7 @@ class Producer:
 
         def load(segment: Segment) -> None:
             def request(turn: Int32) -> None:
-                cursor.await_empty()
+                cursor.await_empty(self._pacing.x_opening)
                 tma.arrive_expecting(cursor.full, layout.x.size)
                 for line in range(tile.x_lines):
                     ((_, corner),) = part.boxes(segment.work.x_row + first_row, turn * tile.x_lines + line)

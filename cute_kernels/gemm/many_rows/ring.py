@@ -5,7 +5,7 @@ from typing import NamedTuple
 from cutlass import Int32
 
 from cute_kernels.core import tma
-from cute_kernels.core.control import select
+from cute_kernels.core.control import select, when
 from cute_kernels.core.numbers import fragment_of
 
 
@@ -22,7 +22,7 @@ class Ring(NamedTuple):
 
 
 class Cursor:
-    """A place in a ring. It lives in registers, so that loops carry it."""
+    """A stage and a number of laps. It lives in registers, so that loops carry it."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring, self._state = ring, fragment_of([Int32(0), Int32(0)], Int32)
@@ -43,13 +43,20 @@ class Cursor:
     def empty(self) -> Int32:
         return self.full + tma.BARRIER_BYTES
 
-    def await_full(self) -> None:
-        tma.wait(self.full, self._state[1])
+    @property
+    def _parity(self) -> Int32:
+        return self._state[1] & 1
 
-    def await_empty(self) -> None:
-        tma.wait(self.empty, self._state[1] ^ 1)
+    def await_full(self) -> None:
+        tma.wait(self.full, self._parity)
+
+    def await_empty(self, opening: Int32) -> None:
+        """While the ring first fills, no more than `opening` stages are on their way, so that the first comes early."""
+        earlier = self.full - opening * (2 * tma.BARRIER_BYTES)
+        when((self._state[1] == 0) & (self.stage >= opening), lambda: tma.wait(earlier, Int32(0)))
+        tma.wait(self.empty, self._parity ^ 1)
 
     def advance(self) -> None:
-        stage, parity = self._state[0] + 1, self._state[1]
+        stage, laps = self._state[0] + 1, self._state[1]
         wraps = stage == self._ring.stages
-        self._state[0], self._state[1] = select(wraps, Int32(0), stage), select(wraps, parity ^ 1, parity)
+        self._state[0], self._state[1] = select(wraps, Int32(0), stage), select(wraps, laps + 1, laps)

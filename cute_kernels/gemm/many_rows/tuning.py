@@ -7,16 +7,18 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cute_kernels.core.tile import ceil_div
+from cute_kernels.gemm.many_rows.producer import Pacing
 from cute_kernels.gemm.many_rows.scheduler import Schedule
 from cute_kernels.gemm.many_rows.tile import RingLayout, WideTile
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.weights import Fp4Format
 
 LEAST_FP8_ROWS = 128
-# The kernel for few rows keeps these, and twice as many if the weight has fewer values than the second number.
-_FEW_ROWS, _SMALL_WEIGHT = 16, 40_000_000
+# The kernel for few rows keeps these, and twice as many unless the weight has more rows than the second number.
+_FEW_ROWS, _FEW_OUTPUTS = 16, 8192
 # Beyond this one tile takes all, so that no longer prompt waits for the compiler.
-_MOST_ROWS_WITH_A_CHOICE = 768
+_MOST_ROWS_WITH_A_CHOICE = 1023
+_PACING = Pacing(prefetch=2, opening=2, x_opening=4, once=1)
 
 
 class Choice(NamedTuple):
@@ -34,19 +36,30 @@ class Option(NamedTuple):
 
 
 OPTIONS = (
-    Option(WideTile(32, weight_stages=8, x_lines=2), 0.76, reorders=True),
-    Option(WideTile(64, weight_stages=5, x_lines=2), 0.9, reorders=True),
-    Option(WideTile(96, weight_stages=4), 1.26),
-    Option(WideTile(128, weight_stages=4), 1.42),
-    Option(WideTile(192), 1.87),
-    Option(WideTile(256), 2.42),
+    Option(WideTile(32, warpgroups=4, weight_stages=5, x_lines=2), 1.45, reorders=True),
+    Option(WideTile(64, weight_stages=5, x_lines=2), 0.92, reorders=True),
+    Option(WideTile(96, weight_stages=4, x_lines=2), 1.07, reorders=True),
+    Option(WideTile(128, weight_stages=4, x_lines=2), 1.19, reorders=True),
+    Option(WideTile(128, x_lines=2), 1.37),
+    Option(WideTile(160), 1.57),
+    Option(WideTile(192), 1.76),
+    Option(WideTile(224), 1.99),
+    Option(WideTile(256, cluster=2), 2.27),
 )
-FP8_OPTIONS = Option(WideTile(128, weight_stages=4, group=2), 0.95), Option(WideTile(256, group=2), 1.36)
+FP8_OPTIONS = (
+    Option(WideTile(128, weight_stages=4, group=2), 0.94),
+    Option(WideTile(192, group=2), 1.12),
+    Option(WideTile(256, group=2), 1.34),
+)
 
 
 def takes(problem: Problem, rows: int, outputs: Sequence[int]) -> bool:
-    most = _FEW_ROWS * (1 + (sum(outputs) * problem.width < _SMALL_WEIGHT))
+    most = _FEW_ROWS * (1 + (sum(outputs) <= _FEW_OUTPUTS))
     return problem.has_fp8_x or (isinstance(problem.weights, Fp4Format) and rows > most)
+
+
+def pacing(*, reads_once: bool) -> Pacing:
+    return _PACING if reads_once else _PACING._replace(once=0)
 
 
 def tile_count(problem: Problem, tile: WideTile, rows: int, outputs: Sequence[int]) -> int:
@@ -60,20 +73,27 @@ def schedules(tiles: int, stages: int, clusters: int) -> Iterator[Schedule]:
     yield Schedule(min(tiles, clusters), 0)
     splits = [Schedule(tiles * split, tiles) for split in (2, 4, 8) if tiles * split <= clusters]
     waves = [Schedule(clusters, tiles % clusters + more) for more in (0, clusters) if tiles % clusters]
-    for each in (*splits, *waves):
-        if each.shared_tiles <= tiles and each.shared_tiles * stages >= each.clusters:
-            yield each
+    for used, shared in (*splits, *waves):
+        if shared <= tiles and shared * stages >= used:
+            # With no whole tiles to follow, more clusters than make the longest run shorter only cut more tiles.
+            is_spare = shared == tiles and used % shared != 0
+            yield Schedule(ceil_div(tiles * stages, ceil_div(tiles * stages, used)) if is_spare else used, shared)
 
 
-def _microseconds(option: Option, tiles: int, stages: int, schedule: Schedule) -> float:
-    (clusters, shared), rows = schedule, option.tile.rows
-    time = ceil_div(tiles - shared, clusters) * (stages * option.stage + 0.3 + 0.004 * rows) + 1.5 * option.reorders
-    if shared:
-        time += ceil_div(shared * stages, clusters) * option.stage
-        is_even = clusters in (2 * shared, 4 * shared)
+def _microseconds(option: Option, tiles: int, stages: int, schedule: Schedule, multiprocessors: int) -> float:
+    (clusters, shared), tile = schedule, option.tile
+    waves, sums = ceil_div(tiles - shared, clusters), tile.rows * tile.outputs / 2**15
+    # With the whole card at work, the clock is slower and the first stages come later.
+    load = clusters * tile.cluster / multiprocessors
+    # Over long runs the clusters drift apart along K, and find less of x in L2.
+    run = ceil_div(shared * stages, clusters) * (1.05 if shared > clusters else 1)
+    time = (waves * stages + run) * option.stage * (1 + 0.05 * load) + 2.9 * load
+    if clusters in (2 * shared, 4 * shared):
+        time += 1.4 + 3.6 * sums
+    elif shared:
         others = ceil_div(clusters, shared) - (clusters % shared == 0)
-        time += 1.8 + 0.008 * rows if is_even else 1.2 + 0.008 * rows + others * (0.9 + 0.0055 * rows)
-    return time
+        time += 1 + (6.2 + 1.9 * (shared > clusters)) * sums + others * (0.3 + 0.7 * sums)
+    return time + 1.9 * waves * sums
 
 
 def choose(problem: Problem, rows: int, outputs: Sequence[int], multiprocessors: int) -> Choice:
@@ -82,5 +102,8 @@ def choose(problem: Problem, rows: int, outputs: Sequence[int], multiprocessors:
         tile = option.tile
         tiles, stages = tile_count(problem, tile, rows, outputs), RingLayout(problem, tile).k_stages
         for schedule in schedules(tiles, stages, multiprocessors // tile.cluster):
-            times[Choice(tile, schedule, option.reorders)] = _microseconds(option, tiles, stages, schedule)
+            product = _microseconds(option, tiles, stages, schedule, multiprocessors)
+            times[Choice(tile, schedule, option.reorders)] = product + option.reorders * (
+                1 + 6e-7 * rows * problem.width
+            )
     return min(times, key=times.__getitem__)
