@@ -41,7 +41,9 @@ def decoded(experts: Any, implementation: str) -> Any:
         data, scales, *global_scale = getattr(experts, name).stack
         scales = scales if global_scale else scales.view(torch.float8_e8m0fnu)
         weight = Weight("nvfp4" if global_scale else "mxfp4", data.flatten(0, 1), scales.flatten(0, 1))
-        return weight.decoded(torch.bfloat16).unflatten(0, data.shape[:2])
+        # All experts have one global scale.
+        multiplier = 1 / global_scale[0].flatten()[0].item() if global_scale else 1.0
+        return weight.decoded(torch.bfloat16, multiplier).unflatten(0, data.shape[:2])
 
     stock, form = copy.deepcopy(experts.weightless), experts.form
     stock.config._experts_implementation = implementation

@@ -1,5 +1,6 @@
 """The two models, built on the device with weights that are already quantized."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,12 @@ import torch_blockops
 from benchmarks.products.weights import GLOBAL_SCALE, random_weight
 from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.stacked_linear import StackedLinear
+
+# The root mean square of `random_weight`'s values, in both formats.
+_SIZE_OF_WEIGHTS = 0.025
+# With larger outputs, attention makes all tokens alike, so that they pick the same few experts. And one rounding that
+# changes a pick would change the picks of every later layer.
+_GAINS = {"o_proj": 0.125, "experts": 0.5}
 
 
 class Mixture(NamedTuple):
@@ -49,36 +56,39 @@ def _layer(format: str, outputs: int, width: int) -> Any:
     return getattr(torch_blockops.nn, f"{format.upper()}Linear")(width, outputs, False, "meta")
 
 
-def _fill(layer: Any, format: str, count: tuple[int, ...], device: str) -> None:
+def _fill(layer: Any, format: str, count: tuple[int, ...], device: str, gain: float) -> None:
+    """The output is about `gain` times the size of the input."""
     weight = random_weight(format, (*count, 1)[0] * layer.out_features, layer.in_features, device)
-    shape = *count, layer.out_features, -1
+    shape, factor = (*count, layer.out_features, -1), gain / (_SIZE_OF_WEIGHTS * layer.in_features**0.5)
     layer.weight_packed = weight.data.view(shape)
-    layer.weight_scale = weight.scales.view(layer.weight_scale.dtype).view(shape)
     if format == "nvfp4":
-        layer.weight_global_scale = torch.full((*count, 1), 1 / GLOBAL_SCALE, device=device)
+        layer.weight_scale = weight.scales.view(shape)
+        layer.weight_global_scale = torch.full((*count, 1), 1 / (GLOBAL_SCALE * factor), device=device)
+    else:
+        exponents = weight.scales.view(torch.uint8).to(torch.int16) + round(math.log2(factor))
+        layer.weight_scale = exponents.to(torch.uint8).view(layer.weight_scale.dtype).view(shape)
 
 
-def random_experts(stock: Any, format: str, device: str) -> QuantizedExperts:
+def random_experts(stock: Any, format: str, device: str, gain: float = 1.0) -> QuantizedExperts:
     count, *sizes = stock.down_proj.shape
     hidden, inner = sizes[::-1] if stock.is_transposed else sizes
     projections = {}
     for name, shape in {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}.items():
         stack = projections[name] = StackedLinear([_layer(format, *shape)])
         stack.count = count
-        _fill(stack, format, (count,), device)
+        _fill(stack, format, (count,), device, gain if name == "down_proj" else 1)
     experts = QuantizedExperts(stock, projections)
     for name, bias in stock.named_parameters():
         if name.endswith("_bias"):
-            setattr(experts, name, Parameter(torch.randn_like(bias, device=device) / 8, requires_grad=False))
+            setattr(experts, name, Parameter(torch.randn_like(bias, device=device) * gain / 8, requires_grad=False))
     return experts.eval()
 
 
-def _fill_plain(module: Module, device: str) -> None:
+def _fill_plain(module: Module, device: str, gain: float) -> None:
     for name, blank in list(module.named_parameters(recurse=False)):
-        # A token's own embedding outweighs what attention averages in, which keeps the routing spread.
         spread = 1 if isinstance(module, torch.nn.Embedding) else blank.shape[1] ** -0.5 if blank.ndim == 2 else 0.1
         mean = 1 if blank.ndim == 1 and name == "weight" else 0
-        weight = torch.empty_like(blank, device=device).normal_(mean, spread)
+        weight = torch.empty_like(blank, device=device).normal_(mean, spread * gain)
         setattr(module, name, Parameter(weight, requires_grad=False))
 
 
@@ -87,11 +97,12 @@ def random_model(mixture: Mixture, device: str, **changes: Any) -> Any:
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
     torch.manual_seed(0)
     for name, module in list(model.named_modules()):
+        gain = _GAINS.get(name.rpartition(".")[2], 1.0)
         if name.endswith(".experts"):
-            model.set_submodule(name, random_experts(module, mixture.format, device))
+            model.set_submodule(name, random_experts(module, mixture.format, device, gain))
         elif name.endswith("_proj") and mixture.quantizes_attention:
             model.set_submodule(name, layer := _layer(mixture.format, *module.weight.shape))
-            _fill(layer, mixture.format, (), device)
+            _fill(layer, mixture.format, (), device, gain)
         else:
-            _fill_plain(module, device)
+            _fill_plain(module, device, gain)
     return model.eval()

@@ -34,9 +34,9 @@ class Weight(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return len(self.data), self.data.shape[1] * (2 if self.data.dtype is torch.uint8 else 1)
 
-    def decoded(self, dtype: torch.dtype) -> Tensor:
+    def decoded(self, dtype: torch.dtype, global_scale: float = GLOBAL_SCALE) -> Tensor:
         """In plain PyTorch, and a few rows at a time, because many processes share the card's memory."""
-        data, scales = self.data, self.scales.float() * (GLOBAL_SCALE if self.format == "nvfp4" else 1)
+        data, scales = self.data, self.scales.float() * (global_scale if self.format == "nvfp4" else 1)
         table = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=data.device)
         scales = scales.repeat_interleave(len(data) // len(scales), 0)
         result = data.new_empty(self.shape, dtype=dtype)

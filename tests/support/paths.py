@@ -159,7 +159,9 @@ PRODUCT_PATHS = [
 ]
 # These take every shape of a spread tile, as `(format, N, rows)`.
 SPREAD_PATHS = [
-    *_in_turns(_FOUR_BITS, _with_rows((2008, 4104, 6152, 8200, 12296, 14344, 18952, 28680, 16392, 37896, 57352, 30728))),
+    *_in_turns(
+        _FOUR_BITS, _with_rows((2008, 4104, 6152, 8200, 12296, 14344, 18952, 28680, 16392, 37896, 57352, 30728))
+    ),
     *_in_turns(_FP8, _with_rows((2008, 4104, 6152, 8200, 12296, 14344, 18952, 28680))),
     *_in_turns(["plain"], _with_rows((2008, 4104, 6152, 8200, 20008))),
 ]
