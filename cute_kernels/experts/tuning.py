@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cute_kernels.gemm import tuning
 from cute_kernels.gemm.many_rows.tile import RingLayout, WideTile
-from cute_kernels.gemm.panel import CopiedPanel
+from cute_kernels.gemm.many_rows.tuning import starves
 from cute_kernels.gemm.problem import Pacing, Problem
 from cute_kernels.gemm.tile import SLAB, ProductTile
 from cute_kernels.gemm.weights import Fp4Format
@@ -41,8 +41,6 @@ def for_picks(problem: Problem, picks: int, outputs: Sequence[int], multiprocess
 
 def for_sorted(problem: Problem, tokens: int, top_k: int, experts: int) -> WideTile:
     tile = next((each for most, each in SORTED.items() if tokens * top_k <= most * experts), SORTED[0])
-    layout = RingLayout(problem, tile)
-    # One warp cannot copy scales as fast as four warpgroups use them.
-    if tile.warpgroups > 2 and isinstance(layout.weights[-1], CopiedPanel):
+    if starves(problem, tile):
         tile = replace(tile, warpgroups=2, weight_stages=8 if tile.rows < 48 else 6)
-    return replace(tile, x_lines=min(tile.x_lines, layout.depth // SLAB))
+    return replace(tile, x_lines=min(tile.x_lines, RingLayout(problem, tile).depth // SLAB))

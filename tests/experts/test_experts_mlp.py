@@ -23,6 +23,7 @@ KINDS = {
 OTHER_KINDS = {
     "fp8-by-channel": (192, BF16, dict(inner=128, format="fp8", scaled_by="channel", bias=None)),
     "fp8-one-block": (128, BF16, dict(inner=128, format="fp8", bias=None)),
+    "nvfp4-aligned": (256, BF16, dict(inner=256)),
     "nvfp4-fp16": (128, FP16, dict(inner=64)),
     "no-kernel-width": (80, BF16, dict(inner=48)),
     "no-kernel-dtype": (128, FP32, dict(inner=64, format="mxfp4", **CLAMPED)),
@@ -76,7 +77,7 @@ def test_other_kinds(kind, tokens, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("kind", ["nvfp4-aligned", "mxfp4"])
 def test_every_tile_of_sorted_rows(kind):
     from cute_kernels.experts.tuning import SORTED
 

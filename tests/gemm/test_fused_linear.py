@@ -180,7 +180,7 @@ PRODUCTS = {
 }
 OPTIONS = pairwise(
     width=[16, 576, 1001, 2880, 4096, 14336],
-    rows=[(1,), (2, 4), (9, 16), (17, 32), (33, 64), (200, 500)],
+    rows=[(1,), (2, 4), (9, 16), (17, 32), (33, 64), (200, 500, 1100)],
     products=list(PRODUCTS),
     weights=["plain", "nvfp4", "inverse_nvfp4", "mxfp4", "fp8-block", "fp8-channel"],
     norm=[None, "norm", "offset_fp32_norm"],

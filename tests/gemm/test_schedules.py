@@ -1,5 +1,6 @@
 """Every tile for many rows under every kind of schedule, whichever of them the tuning happens to choose."""
 
+import math
 from contextlib import contextmanager
 from unittest import mock
 
@@ -17,12 +18,13 @@ from cute_kernels.gemm.many_rows import tuning
 from cute_kernels.gemm.many_rows.scheduler import Schedule
 from cute_kernels.runtime import device
 
-# Eleven stages and a part, and eight columns of tiles, of which the last is ragged.
+# Eleven stages and a part. The last column of tiles is ragged.
 WIDTH, OUTPUTS = 2880, 996
 
 
-def kinds_of_schedule(tiles):
+def kinds_of_schedule(tile):
     """Whole tiles in several waves; halves, quarters and eighths; uneven runs, by themselves and before whole tiles."""
+    tiles = 2 * math.ceil(OUTPUTS / (tile.outputs * tile.cluster))
     splits = [Schedule(4 * split, 4) for split in (2, 4, 8)]
     return [Schedule(3, 0), *splits, Schedule(2 * tiles + 1, tiles), Schedule(7, 1), Schedule(5, 8)]
 
@@ -48,7 +50,7 @@ def hopper():
 
 
 def label(option):
-    return f"{option.tile.rows}x{option.tile.cluster}{'-reordered' * option.reorders}"
+    return f"{option.tile.rows}x{option.tile.outputs}{'-reordered' * option.reorders}"
 
 
 @pytest.mark.gpu
@@ -58,7 +60,7 @@ def label(option):
 def test_sanitized_schedules(option, format):
     product = Product(format, "cuda", OUTPUTS, WIDTH)
     x = product.x(2 * option.tile.rows - 5)
-    for schedule in kinds_of_schedule(16 // option.tile.cluster):
+    for schedule in kinds_of_schedule(option.tile):
         with forced(option, schedule):
             product.checked(x)
             # A row's bits do not depend on its place in a tile.
@@ -72,7 +74,7 @@ def test_sanitized_schedules(option, format):
 @pytest.mark.parametrize("option", tuning.FP8_OPTIONS, ids=label)
 def test_sanitized_schedules_with_fp8_activations(option, format):
     inputs = make_inputs("w4a8_linear", "cuda", (2 * option.tile.rows - 5, WIDTH), format=format, outputs=OUTPUTS)
-    for schedule in kinds_of_schedule(16 // option.tile.cluster):
+    for schedule in kinds_of_schedule(option.tile):
         with forced(option, schedule):
             verify("w4a8_linear", *inputs)
 

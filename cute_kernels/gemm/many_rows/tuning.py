@@ -10,6 +10,7 @@ from cute_kernels.core.tile import ceil_div
 from cute_kernels.gemm.many_rows.producer import Pacing
 from cute_kernels.gemm.many_rows.scheduler import Schedule
 from cute_kernels.gemm.many_rows.tile import RingLayout, WideTile
+from cute_kernels.gemm.panel import CopiedPanel
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.weights import Fp4Format
 
@@ -36,7 +37,8 @@ class Option(NamedTuple):
 
 
 OPTIONS = (
-    Option(WideTile(32, warpgroups=4, weight_stages=5, x_lines=2), 1.45, reorders=True),
+    Option(WideTile(32, warpgroups=4, weight_stages=5, x_lines=2), 1.38, reorders=True),
+    Option(WideTile(32, weight_stages=8, x_lines=2), 0.85, reorders=True),
     Option(WideTile(64, weight_stages=5, x_lines=2), 0.92, reorders=True),
     Option(WideTile(96, weight_stages=4, x_lines=2), 1.07, reorders=True),
     Option(WideTile(128, weight_stages=4, x_lines=2), 1.19, reorders=True),
@@ -56,6 +58,11 @@ FP8_OPTIONS = (
 def takes(problem: Problem, rows: int, outputs: Sequence[int]) -> bool:
     most = _FEW_ROWS * (1 + (sum(outputs) <= _FEW_OUTPUTS))
     return problem.has_fp8_x or (isinstance(problem.weights, Fp4Format) and rows > most)
+
+
+def starves(problem: Problem, tile: WideTile) -> bool:
+    """One warp cannot copy scales as fast as four warpgroups use them."""
+    return tile.warpgroups > 2 and isinstance(RingLayout(problem, tile).weights[-1], CopiedPanel)
 
 
 def pacing(*, reads_once: bool) -> Pacing:
@@ -97,7 +104,8 @@ def _microseconds(option: Option, tiles: int, stages: int, schedule: Schedule, m
 
 
 def choose(problem: Problem, rows: int, outputs: Sequence[int], multiprocessors: int) -> Choice:
-    options, times = FP8_OPTIONS if problem.has_fp8_x else OPTIONS, {}
+    options = [each for each in (FP8_OPTIONS if problem.has_fp8_x else OPTIONS) if not starves(problem, each.tile)]
+    times = {}
     for option in options if rows <= _MOST_ROWS_WITH_A_CHOICE else options[-1:]:
         tile = option.tile
         tiles, stages = tile_count(problem, tile, rows, outputs), RingLayout(problem, tile).k_stages
