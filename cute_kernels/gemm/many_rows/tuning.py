@@ -19,7 +19,7 @@ LEAST_FP8_ROWS = 128
 _FEW_ROWS, _FEW_OUTPUTS = 16, 8192
 # Beyond this one tile takes all, so that no longer prompt waits for the compiler.
 _MOST_ROWS_WITH_A_CHOICE = 1023
-_PACING = Pacing(prefetch=2, opening=2, x_opening=4, once=1)
+_PACING = Pacing(prefetch=1, opening=2, x_opening=12, once=1)
 
 
 class Choice(NamedTuple):
