@@ -13,9 +13,8 @@ from torch_blockops.nn.stacked_linear import StackedLinear
 
 # The root mean square of `random_weight`'s values, in both formats.
 _SIZE_OF_WEIGHTS = 0.025
-# With larger outputs, attention makes all tokens alike, so that they pick the same few experts. And one rounding that
-# changes a pick would change the picks of every later layer.
-_GAINS = {"o_proj": 0.125, "experts": 0.5}
+# With a larger output, attention makes all tokens alike, so that they pick the same few experts.
+_ATTENTION_GAIN = 0.125
 
 
 class Mixture(NamedTuple):
@@ -23,6 +22,8 @@ class Mixture(NamedTuple):
     format: str
     # As its published checkpoints do. The head and the embedding are in bf16.
     quantizes_attention: bool
+    # With much more, one rounding that changes a pick changes those of every later layer, and no check could pass.
+    experts_gain: float
     settings: dict[str, Any]
 
 
@@ -34,8 +35,8 @@ def _settings(layers: int, vocabulary: int, hidden: int, heads: tuple[int, int, 
 _QWEN3 = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _GPT_OSS = {"num_local_experts": 32, "num_experts_per_tok": 4, "intermediate_size": 2880}
 MODELS = {
-    "qwen3-30b-a3b": Mixture("qwen3_moe", "nvfp4", True, _settings(48, 151936, 2048, (32, 4, 128), **_QWEN3)),
-    "gpt-oss-20b": Mixture("gpt_oss", "mxfp4", False, _settings(24, 201088, 2880, (64, 8, 64), **_GPT_OSS)),
+    "qwen3-30b-a3b": Mixture("qwen3_moe", "nvfp4", True, 0.5, _settings(48, 151936, 2048, (32, 4, 128), **_QWEN3)),
+    "gpt-oss-20b": Mixture("gpt_oss", "mxfp4", False, 0.125, _settings(24, 201088, 2880, (64, 8, 64), **_GPT_OSS)),
 }
 
 
@@ -57,7 +58,7 @@ def _layer(format: str, outputs: int, width: int) -> Any:
 
 
 def _fill(layer: Any, format: str, count: tuple[int, ...], device: str, gain: float) -> None:
-    """The output is about `gain` times the size of the input."""
+    """The output is `gain` times the size of the input, in MXFP4 to the nearest power of two."""
     weight = random_weight(format, (*count, 1)[0] * layer.out_features, layer.in_features, device)
     shape, factor = (*count, layer.out_features, -1), gain / (_SIZE_OF_WEIGHTS * layer.in_features**0.5)
     layer.weight_packed = weight.data.view(shape)
@@ -97,9 +98,9 @@ def random_model(mixture: Mixture, device: str, **changes: Any) -> Any:
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
     torch.manual_seed(0)
     for name, module in list(model.named_modules()):
-        gain = _GAINS.get(name.rpartition(".")[2], 1.0)
+        gain = _ATTENTION_GAIN if name.endswith(".o_proj") else 1.0
         if name.endswith(".experts"):
-            model.set_submodule(name, random_experts(module, mixture.format, device, gain))
+            model.set_submodule(name, random_experts(module, mixture.format, device, mixture.experts_gain))
         elif name.endswith("_proj") and mixture.quantizes_attention:
             model.set_submodule(name, layer := _layer(mixture.format, *module.weight.shape))
             _fill(layer, mixture.format, (), device, gain)

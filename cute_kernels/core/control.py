@@ -71,7 +71,10 @@ def keep_loads_together() -> None:
 
 
 def await_earlier_kernels(architecture: Architecture) -> None:
-    """Must precede every load and store, since a kernel may start while the one before it is still running."""
+    """A kernel may start while the one before it is still running, so this must precede every store, and every load.
+
+    The next kernel starts only after this wait. It may therefore load early what was written before this one began.
+    """
     if architecture.overlaps_launches:
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()

@@ -74,6 +74,10 @@ class _StackedLinear(Call):
         return self.rows.new_empty(*self.rows.shape[:-1], self.outputs)
 
     def run_on_cuda(self) -> tuple[Tensor, None]:
+        if self.rows.is_cuda:
+            # A capture cannot start cuBLAS, and the call that warms up for it may take a product that does not either.
+            with torch.cuda.device(self.device):
+                torch.cuda.current_blas_handle()
         return self.reference(), None
 
     def reference(self) -> Tensor:
