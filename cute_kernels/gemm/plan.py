@@ -84,9 +84,9 @@ def _plan(
         x = steps.scratch(rows * problem.width // 2)
         steps.add(ReorderKernel(steps.architecture), (_X, x), [2 * rows * problem.width // VECTOR_BYTES])
     scratch = steps.scratch(scratch_bytes(wide_tile, schedule.clusters) // 4 if schedule.shared_tiles else 1)
-    pacing = many_rows_tuning.pacing(reads_once=rows <= wide_tile.rows)
+    wide_pacing = many_rows_tuning.pacing(reads_once=rows <= wide_tile.rows)
     program = ManyRowsKernel(steps.architecture, replace(problem, has_reordered_x=reorders), wide_tile)
-    steps.add(program, (scratch, x, *range(_X + 1, count)), [rows, *outputs, *schedule, *scalars, *pacing])
+    steps.add(program, (scratch, x, *range(_X + 1, count)), [rows, *outputs, *schedule, *scalars, *wide_pacing])
     return steps
 
 

@@ -88,7 +88,7 @@ class Fp4Format(WeightFormat):
         else:
             own = row.locate(1, 0) + (row.quarter >> 1)
             words, selector = [ptx.load_shared(own + 2 * slab, 1)[0] for slab in range(_SLABS)], Uint32(0x40)
-        two_bytes = [ptx.permute_bytes(*words[at : at + 2], selector) for at in range(0, _SLABS, 2)]
+        two_bytes = [ptx.permute_bytes(words[at], words[at + 1], selector) for at in range(0, _SLABS, 2)]
         scales = [self.scales(each, row.dtype, row.architecture) for each in two_bytes]
 
         def load(slab: int) -> Decode:
