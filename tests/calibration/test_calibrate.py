@@ -11,6 +11,7 @@ import torch_blockops as ops
 from torch_blockops.calibration.batches import checked_batches, joined_batches
 from torch_blockops.calibration.fit import Fit
 from torch_blockops.nn.quantized_linear import QuantizedLinear
+from torch_blockops.quantization.report import plain_rounding_warnings
 
 TEXT, OTHER_TEXT = token_ids("cpu", 40, 64).split(32)
 BATCHES = list(TEXT.split(16))
@@ -53,6 +54,18 @@ def test_experts(family, device):
     skip = names_of(original, torch.nn.Linear)
     model, plain = calibrated(original, skip=skip), ops.quantize(copy.deepcopy(original), "nvfp4", skip=skip)
     assert error(model, original) < 0.85 * error(plain, original)
+
+
+def test_experts_in_mxfp4():
+    original = tiny_family("gpt_oss")
+    options = {"format": "mxfp4", "skip": names_of(original, torch.nn.Linear)}
+    model, plain = (ops.quantize(copy.deepcopy(original), **options, calibration=each) for each in (BATCHES, None))
+    assert error(model, original) < 0.85 * error(plain, original)
+
+
+def test_several_experts_that_fall_back_are_each_named():
+    names = [f"layers.{layer}.experts.{expert}.up_proj" for layer, expert in ((0, 2), (5, 7), (9, 1))]
+    assert plain_rounding_warnings(dict.fromkeys(names, "few tokens"))[0].endswith(", ".join(names))
 
 
 def test_an_expert_that_no_token_reaches_is_rounded_plainly_and_named():

@@ -10,6 +10,7 @@ import torch_blockops as ops
 from torch_blockops.calibration import streaming
 from torch_blockops.calibration.text import read_documents, token_batches
 from torch_blockops.checkpoints import calibration_text
+from torch_blockops.checkpoints.tokenizing import window_length
 
 WORDS = [f"w{token}" for token in token_ids("cpu", 1, 1020)[0].tolist()]
 IDS = token_ids("cpu", 9, 128)[8:]
@@ -92,6 +93,35 @@ def test_json_lines_of_text_and_of_chats(source, tmp_path):
     assert [each.tolist() for each in batches_of(path, source)] == [[[1, 2, 3, 1, 9, 4]]]
 
 
+def test_a_template_gets_a_fixed_date_and_a_text_one_start(source, tmp_path):
+    (source / "chat_template.jinja").write_text("{{ 'w5' if strftime_now('%f') == '01 Jan 2025' else 'w6' }}")
+    lines = [{"text": "<s> w3"}, {"messages": [{"role": "user", "content": "w4"}]}]
+    (path := tmp_path / "text.ndjson").write_text("\n".join(map(json.dumps, lines)))
+    assert [each.tolist() for each in batches_of(path, source)] == [[[1, 3, 5]]]
+
+
+@pytest.mark.parametrize("separator", ["\n", " "])
+def test_a_long_text_is_tokenized_only_as_far_as_it_is_used(separator, source):
+    tokenizer, seen = transformers.AutoTokenizer.from_pretrained(source), []
+
+    def watched(text, **options):
+        seen.append(text)
+        return tokenizer(text, **options)
+
+    watched.bos_token_id, text = tokenizer.bos_token_id, f"w20{separator}" * 10**6
+    (batch,) = token_batches({"text": text}, watched, 60_000, 60_000)
+    assert batch.tolist() == [[1, *[20] * 59_999]] and sum(map(len, seen)) < len(text) / 5
+
+
+@pytest.mark.parametrize("family", ["roberta", "mpt"])
+def test_a_window_fits_a_model_that_states_its_length_otherwise(family):
+    model = tiny_family(family)
+    length = window_length(10**4, model.config)
+    assert model(torch.full((1, length), 5)).logits.isfinite().all()
+    with pytest.raises((RuntimeError, IndexError)):
+        model(torch.full((1, length + 2), 5))
+
+
 def test_windows_each_begin_a_text_and_stop_at_the_limit(source, tmp_path):
     batches = batches_of(tmp_path / "text.txt", source, tokens=600)
     assert [each.shape[1] for each in batches] == [256, 256, 88] and all(each[0, 0] == 1 for each in batches)
@@ -104,6 +134,9 @@ def test_windows_each_begin_a_text_and_stop_at_the_limit(source, tmp_path):
         ("a.txt", None, "No such file"),
         ("a.txt", b" \n", "is empty"),
         ("a.txt", "w2 w3".encode("utf-16"), "is not UTF-8"),
+        ("a.txt", "w2 w3".encode("utf-16-le"), "is not UTF-8"),
+        ("a.json", b'{"id": 1, "text": "w2"}\n{"text": ', "line 2, is not JSON"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "value": "w2"}]}', 'line 1, has no message with a "content"'),
         ("a.txt", b"w2 w3", "needs at least 64"),
         ("a.jsonl", b'{"text": "w2"}\n{"text": ', "line 2, is not JSON"),
         ("a.jsonl", b'{"prompt": "w2"}', 'line 1, must be an object with a string "text"'),

@@ -1,6 +1,7 @@
 """Turns a file of calibration text into batches."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,19 @@ from torch_blockops.checkpoints.files import first_line
 from torch_blockops.checkpoints.tokenizing import read_text, start_tokens
 
 Document = str | list[dict[str, Any]]
+# A tokenizer takes over a hundred times a text's memory, so a long one goes in pieces, cut at a line's end if it can.
+_PIECE = re.compile(r".{1,200000}(?:\Z|\n)|.{200000}", re.DOTALL)
+_RECORD_START = re.compile(r'\s*\{.*"(text|messages)"\s*:')
+# Some chat templates print today's date, which would change the result from day to day.
+_FIXED_DATE = "{% macro strftime_now(form) %}01 Jan 2025{% endmacro %}"
 
 
 def read_documents(path: Path) -> dict[str, Document]:
-    """Return each text or chat under the name of its place. A file is JSON Lines if its name ends in `.jsonl`."""
+    """Return each text or chat under the name of its place. Its name or its first line marks JSON Lines."""
     text = read_text(path)
     if not text.strip():
         raise ValueError(f"{path} is empty")
-    if path.suffix.lower() != ".jsonl":
+    if path.suffix.lower() != ".jsonl" and not _RECORD_START.match(text):
         return {str(path): text}
     # Not `splitlines`, which also breaks at characters that a JSON string may hold.
     lines = {f"{path}, line {number}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
@@ -35,6 +41,8 @@ def _document(place: str, line: str) -> Document:
     if messages is None and isinstance(text, str):
         return text
     if isinstance(messages, list) and messages and all(isinstance(each, dict) and "role" in each for each in messages):
+        if not any(each.get("content") for each in messages):
+            raise ValueError(f'{place}, has no message with a "content"')
         return messages
     raise ValueError(f'{place}, must be an object with a string "text", or with "messages" that each have a "role"')
 
@@ -56,9 +64,15 @@ def token_batches(documents: dict[str, Document], tokenizer: Any, tokens: int, l
 def _tokenized(documents: dict[str, Document], tokenizer: Any, start: list[int]) -> Iterator[list[int]]:
     for place, document in documents.items():
         try:
-            text = document if isinstance(document, str) else tokenizer.apply_chat_template(document, tokenize=False)
-            ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            if isinstance(document, str):
+                text, opening = document, start
+            else:
+                template = _FIXED_DATE + tokenizer.get_chat_template()
+                text, opening = tokenizer.apply_chat_template(document, chat_template=template, tokenize=False), []
+            for piece in _PIECE.finditer(text):
+                if ids := tokenizer(piece[0], add_special_tokens=False, verbose=False).input_ids:
+                    yield ids if ids[: len(opening)] == opening else opening + ids
+                    opening = []
         # A template can raise anything.
         except Exception as error:
             raise ValueError(f"{place}, cannot be tokenized: {first_line(error)}") from error
-        yield start + ids if ids and isinstance(document, str) else ids

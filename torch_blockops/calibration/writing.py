@@ -1,5 +1,6 @@
 """Has a model write the text that it is calibrated on."""
 
+import math
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ def written_batches(model: Any, start: list[int], vocabulary: int, tokens: int, 
     """
     generator = torch.Generator().manual_seed(_SEED)
     length = min(length, LENGTH, tokens)
-    firsts = torch.randint(vocabulary, (tokens // length, 1), generator=generator)
+    firsts = torch.randint(vocabulary, (math.ceil(tokens / length), 1), generator=generator)
     prompts = torch.cat([torch.tensor(start, dtype=torch.int64).expand(len(firsts), -1), firsts], 1)
     with tqdm(total=len(prompts) * length, desc="Writing text", unit="token", leave=False, disable=None) as bar:
         written = [_continued(model, each, length, vocabulary, generator, bar) for each in prompts.split(_SEQUENCES)]

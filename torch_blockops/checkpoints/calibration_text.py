@@ -13,7 +13,7 @@ from torch_blockops.calibration.fit import FEWEST_TOKENS
 from torch_blockops.calibration.text import read_documents, token_batches
 from torch_blockops.calibration.writing import written_batches
 from torch_blockops.checkpoints.load import load
-from torch_blockops.checkpoints.tokenizing import read_tokenizer, start_tokens
+from torch_blockops.checkpoints.tokenizing import read_tokenizer, start_tokens, window_length
 from torch_blockops.models.patch import patch
 
 TOKENS_READ, TOKENS_WRITTEN, _WINDOW = 128 * 2048, 16384, 2048
@@ -32,7 +32,7 @@ class CalibrationText:
     ) -> list[Tensor]:
         """`rounded_copy` writes the model in NVFP4, and returns its folder."""
         tokenizer, config = read_tokenizer(folder), skeleton.config.get_text_config()
-        length = min(_WINDOW, getattr(config, "max_position_embeddings", None) or _WINDOW)
+        length = window_length(_WINDOW, config)
         if self._documents is not None:
             batches = token_batches(self._documents, tokenizer, self._tokens, length)
             if (count := sum(map(torch.numel, batches))) < FEWEST_TOKENS:

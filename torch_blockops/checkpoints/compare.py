@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from torch_blockops.checkpoints.load import load
 from torch_blockops.checkpoints.source import Source
-from torch_blockops.checkpoints.tokenizing import read_text, read_tokenizer, start_tokens
+from torch_blockops.checkpoints.tokenizing import read_text, read_tokenizer, start_tokens, window_length
 
 # A window's logits are widened this many rows at a time.
 _ROWS = 128
@@ -45,7 +45,7 @@ def compare(
         raise ValueError(f"{quantized} has a vocabulary of {size} tokens, but {original} has {config.vocab_size}")
     if max(start + tokens) >= config.vocab_size:
         raise ValueError(f"the tokenizer in {folder} has more tokens than the model's {config.vocab_size}")
-    context = min(context, getattr(config, "max_position_embeddings", None) or context)
+    context = window_length(context, config)
     step = context - len(start)
     windows = [start + tokens[first : first + step] for first in range(0, len(tokens), step)]
     windows = [window for window in windows if len(window) > 1]

@@ -5,12 +5,18 @@ from typing import Any
 
 from torch_blockops.checkpoints.files import first_line, read_json
 
+# As RoBERTa's do, their positions start at 2.
+_COUNT_AFTER_PADDING = "camembert", "data2vec-text", "xmod"
+
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from error
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text: it holds zero bytes, as UTF-16 does")
+    return text
 
 
 def read_tokenizer(folder: Path) -> Any:
@@ -26,6 +32,12 @@ def read_tokenizer(folder: Path) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{folder} has no tokenizer that can be read: its vocabulary is missing")
     return tokenizer
+
+
+def window_length(wanted: int, config: Any) -> int:
+    """Or less, if the model takes no more."""
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or wanted
+    return min(wanted, limit - 2 * ("roberta" in config.model_type or config.model_type in _COUNT_AFTER_PADDING))
 
 
 def start_tokens(tokenizer: Any) -> list[int]:

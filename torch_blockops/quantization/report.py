@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 _log = logging.getLogger("torch_blockops.quantization")
+_MOST_NAMES = 24
 
 
 def listed(names: Iterable[str]) -> str:
@@ -28,8 +29,11 @@ def reason_lines(reasons: dict[str, str]) -> list[str]:
 
 
 def plain_rounding_warnings(reasons: dict[str, str]) -> list[str]:
+    """A `*` here would read as every expert."""
     return [
-        f"each of these {len(names)} was rounded without calibration, since {reason}: {listed(names)}"
+        f"each of these {len(names)} matrices was rounded without calibration, since {reason}: "
+        + ", ".join(names[:_MOST_NAMES])
+        + f", and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
         for reason, names in _by_reason(reasons).items()
     ]
 
