@@ -35,6 +35,10 @@ def arrive_expecting(barrier: Int32, byte_count: Int32 | int) -> None:
     ptx.effect("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, Int32(byte_count))
 
 
+def expect(barrier: Int32, byte_count: Int32) -> None:
+    ptx.effect("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], $1;", barrier, byte_count)
+
+
 def send(rank: Int32, address: Int32, words: Sequence[Uint32], barrier: Int32) -> None:
     """Store two or four words in a CTA of the cluster, and count their bytes on its barrier. It needs no fence."""
     name = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v{len(words)}.b32"
@@ -66,6 +70,12 @@ def copy_box(
         name, operands = f"{name}.multicast::cluster", f"{operands}, {2**ctas - 1}"
     text = ptx.with_policy("evict_first", f"{name}.L2::cache_hint {operands}") if once else f"{name} {operands};"
     ptx.effect(text, target, tensor_map, barrier, *map(Int32, corner))
+
+
+def copy_bytes(target: Int32, source: Int64, byte_count: Int32, barrier: Int32) -> None:
+    """Both addresses and the count are multiples of 16."""
+    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    ptx.effect(text, target, source, byte_count, barrier)
 
 
 def prefetch_box(tensor_map: Int64, corner: Sequence[Any]) -> None:

@@ -4,5 +4,6 @@ A pick is one of a token's experts. Few picks are not sorted: each is a tile of 
 """
 
 from cute_kernels.experts.plan import launch, takes
+from cute_kernels.experts.tuning import LEAST_FP8_PICKS
 
-__all__ = ["launch", "takes"]
+__all__ = ["LEAST_FP8_PICKS", "launch", "takes"]

@@ -10,6 +10,7 @@ from cute_kernels.core.operands import VECTOR_BYTES
 from cute_kernels.core.tile import ceil_div
 from cute_kernels.experts import tuning
 from cute_kernels.experts.combine import CombineKernel
+from cute_kernels.experts.fp8_rows import add_quantizer
 from cute_kernels.experts.sort import MOST_EXPERTS, SortKernel
 from cute_kernels.gemm.groups import TILE_ENTRY_BYTES
 from cute_kernels.gemm.kernel import ProductKernel
@@ -65,7 +66,8 @@ def takes(x: Tensor, first: Matrices, down: Sequence[Any]) -> bool:
 def _plan(products: tuple[_Product, _Product], shape: _Shape, dtypes: tuple[Any, Any], device_index: int) -> Steps:
     """`dtypes` are those of the index and the weights."""
     (tokens, top_k, experts), (index_dtype, weights_dtype), (first, down) = shape, dtypes, products
-    steps, is_sorted = Steps([True] * (_MATRICES + first.tensors + down.tensors), device_index), tuning.sorts(*shape)
+    steps = Steps([True] * (_MATRICES + first.tensors + down.tensors), device_index)
+    is_sorted = first.problem.has_fp8_x or tuning.sorts(*shape)
     gated, outputs = (steps.scratch(tokens * top_k * product.outputs // 2) for product in products)
     of_first = range(_MATRICES, _MATRICES + first.tensors)
     launches = (
@@ -95,27 +97,28 @@ def _add_unsorted(steps: Steps, launches: Sequence[_Launch], shape: _Shape, inde
 
 def _add_sorted(steps: Steps, launches: Sequence[_Launch], shape: _Shape, index_dtype: torch.dtype) -> int:
     """Reordering a product's input for 4-bit weights is free, since the kernel before writes it anyway."""
-    (tokens, top_k, experts), (first, down), multiprocessors = (
-        shape,
-        launches,
-        device.multiprocessors(steps.device_index),
-    )
-    reorders = [isinstance(each.product.problem.weights, Fp4Format) for each in launches]
-    picks, rows = tokens * top_k, tuning.for_sorted(first.product.problem, *shape).rows
+    (tokens, top_k, experts), (first, down) = shape, launches
+    multiprocessors, of_first = device.multiprocessors(steps.device_index), first.product.problem
+    is_fp8 = of_first.has_fp8_x
+    reorders = [isinstance(each.product.problem.weights, Fp4Format) and not is_fp8 for each in launches]
+    picks, rows = tokens * top_k, tuning.for_sorted(of_first, *shape).rows
     pacing = many_rows_tuning.pacing(reads_once=picks <= rows * experts)
     # The second product's output takes the place of the sorted rows.
     x, places = down.y, steps.scratch(picks)
     tiles = steps.scratch((1 + picks // rows + experts) * TILE_ENTRY_BYTES // 4)
-    sort = SortKernel(steps.architecture, index_dtype, 2 * down.product.outputs, top_k, rows, reorders[0])
-    steps.add(
-        sort, (_X, _INDEX, x, places, tiles), [picks, max(ceil_div(picks, multiprocessors), _LEAST_SHARE), experts]
-    )
+    unsorted, scales = add_quantizer(steps, _X, of_first.dtype, tokens, of_first.width) if is_fp8 else (_X, None)
+    x_scales, share = steps.scratch(picks) if is_fp8 else None, max(ceil_div(picks, multiprocessors), _LEAST_SHARE)
+    row_bytes = of_first.x_bytes * of_first.width
+    sort = SortKernel(steps.architecture, index_dtype, row_bytes, top_k, rows, reorders[0], is_fp8)
+    steps.add(sort, (scales, x_scales, unsorted, _INDEX, x, places, tiles), [picks, share, experts])
     for ((problem, outputs, _), y, matrices), of_x, of_y in zip(launches, reorders, (reorders[1], False), strict=True):
+        if is_fp8 and x == first.y:
+            x, x_scales = add_quantizer(steps, x, problem.dtype, picks, problem.width)
         problem = replace(problem, has_reordered_x=of_x, reorders_y=of_y)
         kernel = ManyRowsKernel(steps.architecture, problem, tuning.for_sorted(problem, *shape))
         # It shares no tile, so any address will do for its scratch memory.
         numbers = [picks, *[outputs] * problem.matrices, multiprocessors, 0, 0.0, 0.0, experts, *pacing]
-        steps.add(kernel, (y, x, y, tiles, *matrices), numbers)
+        steps.add(kernel, (y, x, y, x_scales, tiles, *matrices), numbers)
         x = y
     return places
 
@@ -126,7 +129,7 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _product(
-    matrices: Matrices, dtype: torch.dtype, inverse: bool, activation: Activation | None
+    matrices: Matrices, dtype: torch.dtype, inverse: bool, activation: Activation | None, has_fp8_x: bool
 ) -> tuple[_Product, list[Tensor]]:
     """Gate and up may be parts of one tensor, where they are 16-bit weights or biases."""
     (weights, bias_dtype), (_, outputs, stored) = _kind(matrices[0], inverse), matrices[0][0].shape
@@ -143,7 +146,7 @@ def _product(
         tensors += [] if bias is None else [bias if are_joined else bias.contiguous()]
     width = stored * (2 if matrices[0][0].dtype is torch.uint8 else 1)
     problem = Problem(weights, dtype, width, len(matrices), bias_dtype=bias_dtype, activation=activation, stack=stack)
-    return _Product(problem, outputs, len(tensors)), tensors
+    return _Product(replace(problem, has_fp8_x=has_fp8_x), outputs, len(tensors)), tensors
 
 
 def launch(
@@ -155,6 +158,7 @@ def launch(
     y: Tensor,
     inverse: bool,
     activation: Activation,
+    fp8_activations: bool,
 ) -> device.Launch | None:
     """Each matrix is stacked over the experts."""
     if index.numel() == 0:
@@ -162,7 +166,7 @@ def launch(
         return None
     if index.numel() >= _MOST:
         raise ValueError(f"blockops: the experts take fewer than 2^30 picks in one call, not {index.numel()}")
-    gated, of_first = _product(first, x.dtype, inverse, activation)
-    last, of_down = _product([down], x.dtype, inverse, None)
+    gated, of_first = _product(first, x.dtype, inverse, activation, fp8_activations)
+    last, of_down = _product([down], x.dtype, inverse, None, fp8_activations)
     steps = _plan((gated, last), (*index.shape, len(down[0])), (index.dtype, weights.dtype), x.get_device())
     return steps.run([_dense(x), y, index.contiguous(), weights.contiguous(), *of_first, *of_down])

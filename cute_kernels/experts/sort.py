@@ -52,15 +52,20 @@ class SortKernel:
     tile_rows: int
     # Whether the copies take the order of `reorder.py`.
     reorders: bool
+    # Whether each row of x has a scale, which goes with it.
+    has_scales: bool = False
 
     def argument_types(self) -> list[Any]:
-        """x, the index, the sorted rows, each pick's row, the tiles; the picks, those of a CTA, and the experts."""
-        return [Int64] * 5 + [Int32] * 3
+        """Any scales and their sorted copy; x, the index, the sorted rows, each pick's row, the tiles.
+
+        Then the picks, those of a CTA, and the experts.
+        """
+        return [Int64] * (5 + 2 * self.has_scales) + [Int32] * 3
 
     @cute.jit
     def __call__(self, stream: Any, arguments: tuple) -> None:
         self.blockops_sort_picks(arguments).launch(
-            grid=[(arguments[5] + arguments[6] - 1) // arguments[6], 1, 1],
+            grid=[(arguments[-3] + arguments[-2] - 1) // arguments[-2], 1, 1],
             block=[_THREADS, 1, 1],
             smem=_WARP_SUMS + 2 * 4 * 32,
             stream=stream,
@@ -72,7 +77,7 @@ class SortKernel:
         self._trace(arguments)
 
     def _trace(self, arguments: tuple) -> None:
-        x, index, rows, places, tiles, picks, share, experts = arguments
+        *scales, x, index, rows, places, tiles, picks, share, experts = arguments
         shared, thread = Int32(cute.arch.get_dyn_smem(Uint8, 16).toint()), cute.arch.thread_idx()[0]
         first, lane, own = cute.arch.block_idx()[0] * share, thread & 31, shared + 4 * thread
         for counts in (_BEFORE, _OTHERS):
@@ -104,8 +109,11 @@ class SortKernel:
 
             when((lane == 0) & (expert >= 0), take_row)
             store_vector(row, places + 4 * Int64(pick), lane == 0)
-            target = rows + Int64(cute.arch.shuffle_sync(row[0], 0)) * self.row_bytes
-            when(expert >= 0, lambda: self._copy(target, x + Int64(Uint32(pick) // self.top_k) * self.row_bytes, lane))
+            target, token = Int64(cute.arch.shuffle_sync(row[0], 0)), Int64(Uint32(pick) // self.top_k)
+            scale = load_vector(Uint32, scales[0] + 4 * token, 1) if scales else None
+            when(expert >= 0, lambda: self._copy(rows + target * self.row_bytes, x + token * self.row_bytes, lane))
+            if scales:
+                store_vector(scale, scales[1] + 4 * target, (lane == 0) & (expert >= 0))
 
         repeat(first + (thread >> 5), cutlass.min(first + share, picks), _THREADS // 32, move)
 

@@ -45,10 +45,10 @@ class MainLoop:
         """Add one stage. The addresses are those from which its panels' places count."""
         for start in range(0, self.tile.depth, self.tile.warps_k * STEP):
             if not self.format.has_step_scales:
-                self._multiply(self.sums, self._fragments(weights, start), x, start)
+                self._multiply(self.sums, self._fragments(stage, weights, start), x, start)
                 continue
             scales = self._step_scales(stage * (self.tile.depth // STEP) + start // STEP + self.warp_k)
-            self._multiply(of_step := self._zeros(), self._fragments(weights, start), x, start)
+            self._multiply(of_step := self._zeros(), self._fragments(stage, weights, start), x, start)
             for weight_tile, (sums, more) in enumerate(zip(self.sums, of_step, strict=True)):
                 for (total, part), at in itertools.product(zip(sums, more, strict=True), range(4)):
                     total[at] = ptx.fma(part[at], scales[2 * weight_tile + at // 2], total[at])
@@ -80,12 +80,13 @@ class MainLoop:
         """Of this thread's 32 values, within a row of a panel."""
         return (4 * self.warp_k + self.quarter) * (step_bytes // 4)
 
-    def _fragments(self, weights: Int32, start: int) -> Fragments:
+    def _fragments(self, stage: Int32, weights: Int32, start: int) -> Fragments:
         def locator(more_rows: int) -> Locate:
             def locate(index: int, more_bytes: int) -> Int32:
                 plane, panel = self.format.planes[index], self.layout.weights[index]
                 more_bytes += plane.row_bytes(start)
-                return weights + panel.place(self.output, self._offset(plane.step_bytes), more_rows, more_bytes)
+                place = panel.place(self.output, self._offset(plane.step_bytes), more_rows, more_bytes)
+                return weights + panel.own_part(stage) + place
 
             return locate
 

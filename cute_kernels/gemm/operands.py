@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Int32, Int64, Uint8
+from cutlass import Int32, Int64, Uint8, Uint32
 from cutlass.experimental.cuda import tensor_map
 
 from cute_kernels.core.control import pick
@@ -50,7 +50,7 @@ class Operand:
         """Such a box may pass the row's end, which the tensor map's first dimension must then mark."""
         return self._box_bytes == self.panel.line
 
-    def tensor_map(self, address: Int64, rows: Int64) -> tensor_map.TensorMap:
+    def tensor_map(self, address: Int64, rows: Int64, box_rows: Int32 | None = None) -> tensor_map.TensorMap:
         """On the host. Its dimensions are a line's bytes, a span's lines, the rows, and a row's spans."""
         panel, swizzles = self.panel, tensor_map.TensorMapSwizzle
         line, lines = panel.line, panel.span // panel.line
@@ -62,7 +62,7 @@ class Operand:
             Uint8,
             [self.row_bytes, 1, rows, 1] if self._is_one_line else spans,
             [line // 16, self.row_bytes // 16, panel.span // 16],
-            [line, lines, self.box_rows, self._box_bytes // panel.span],
+            [line, lines, self.box_rows if box_rows is None else box_rows, self._box_bytes // panel.span],
             swizzle=swizzles[f"s{line}b"] if line > 16 else swizzles.none,
             l2_promotion=tensor_map.TensorMapL2Promotion["none" if self.shares_lines else "l2_128b"],
         )
@@ -70,6 +70,8 @@ class Operand:
     def boxes(self, first_row: Int64, stage: Int32) -> list[tuple[int, tuple[Any, ...]]]:
         """Each box's offset within a row of the panel, and its corner in the tensor."""
         panel = self.panel
+        if panel.stages > 1:
+            stage = Int32(Uint32(stage) // panel.stages)
 
         def corner(offset: int) -> tuple[Any, ...]:
             if self._is_one_line:
@@ -106,15 +108,18 @@ def weight_panels(problem: Problem, rows: int, depth: int, *, tma: bool) -> list
             plane.row_bytes(problem.width),
             panels[-1].end if panels else 0,
         )
-        if tma and math.gcd(row_bytes, stored) % VECTOR_BYTES:
+        if tma and stored % VECTOR_BYTES:
             panels.append(CopiedPanel(start, rows, row_bytes, stored))
+        elif tma and row_bytes < VECTOR_BYTES:
+            panels.append(Panel(start, rows, VECTOR_BYTES, VECTOR_BYTES, VECTOR_BYTES // row_bytes))
         else:
             panels.append(Panel(start, rows, row_bytes, min(plane.span or row_bytes, row_bytes)))
     return panels
 
 
 def _weights(problem: Problem, panels: Sequence[Panel | CopiedPanel]) -> list[Operand]:
-    planes = zip(panels, problem.weights.planes, strict=True)
+    """The last planes have no panel if they do not come in stages."""
+    planes = zip(panels, problem.weights.planes, strict=False)
     return [Operand(panel, plane.row_bytes(problem.width), problem.factors) for panel, plane in planes]
 
 
@@ -124,7 +129,7 @@ def weight_maps(problem: Problem, panels: Sequence[Panel | CopiedPanel], call: A
     return [
         operand.tensor_map(address, matrix.outputs * depth)
         for matrix in call.matrices
-        for operand, address in zip(_weights(problem, panels), matrix.planes, strict=True)
+        for operand, address in zip(_weights(problem, panels), matrix.planes, strict=False)
         if isinstance(operand.panel, Panel)
     ]
 
@@ -134,7 +139,7 @@ def weight_sources(
 ) -> list[Source]:
     mapped, found = sum(isinstance(panel, Panel) for panel in panels) if maps else 0, []
     for factor, matrix in enumerate(work.matrices):
-        for plane, (operand, address) in enumerate(zip(_weights(problem, panels), matrix.planes, strict=True)):
+        for plane, (operand, address) in enumerate(zip(_weights(problem, panels), matrix.planes, strict=False)):
             own = None
             if plane < mapped:
                 own = pick(work.index, maps[plane : problem.matrices * mapped : mapped][factor :: problem.factors])

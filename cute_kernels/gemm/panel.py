@@ -19,6 +19,8 @@ class Panel:
     rows: int
     row_bytes: int
     span: int
+    # TMA moves at least 16 bytes of a row. If that is several stages' worth, each of them loads it all.
+    stages: int = 1
 
     @property
     def line(self) -> int:
@@ -40,6 +42,10 @@ class Panel:
         more = self.unswizzled(more_rows, more_bytes)
         place = self.unswizzled(row, offset) + more % PATTERN
         return (place ^ place >> 3 & max(self.line - 16, 0)) + (self.start + (more & -PATTERN))
+
+    def own_part(self, stage: Any) -> Any:
+        """Where a stage's own bytes begin in a row."""
+        return (stage & self.stages - 1) * (self.row_bytes // self.stages) if self.stages > 1 else 0
 
 
 @dataclass(frozen=True)
@@ -79,3 +85,6 @@ class CopiedPanel:
     def place(self, row: Any, offset: Any, more_rows: int = 0, more_bytes: int = 0) -> Any:
         moved = row * self.pitch + self.skew(row + more_rows % WORD_BYTES) + offset
         return moved + (self.start + more_rows * self.pitch + more_bytes)
+
+    def own_part(self, stage: Any) -> int:
+        return 0

@@ -51,9 +51,9 @@ def assign(problem: Problem, tile: ProductTile, call: Arguments) -> Work:
     return work_of(problem, (tile.rows, tile.outputs), call, block % row_tiles, block // row_tiles)
 
 
-def work_of(problem: Problem, shape: tuple[int, int], call: Arguments, row_tile: Uint32, column_tile: Uint32) -> Work:
+def work_of(problem: Problem, shape: tuple[Any, int], call: Arguments, row_tile: Uint32, column_tile: Uint32) -> Work:
     """`shape` is a tile's rows of x and of the weights."""
-    tile_rows, tile_columns, first_row = shape[0], shape[1] // problem.factors, Int64(row_tile) * shape[0]
+    tile_rows, tile_columns, first_row = shape[0], shape[1] // problem.factors, Int64(row_tile) * Int64(shape[0])
     sections, matrices = _sections(problem, call), call.matrices
     tile_counts = [Uint32(outputs + (tile_columns - 1)) // tile_columns for outputs in sections[:-1]]
     first_tiles = list(itertools.accumulate(tile_counts, initial=Uint32(0)))
@@ -68,7 +68,7 @@ def work_of(problem: Problem, shape: tuple[int, int], call: Arguments, row_tile:
         matrices,
         index,
         first_row,
-        Int32(cutlass.min(call.rows - first_row, tile_rows)),
+        Int32(cutlass.min(call.rows - first_row, Int64(tile_rows))),
         first_output,
         Int32(cutlass.min(matrices[0].outputs - first_output, tile_columns)),
         pick(index, first_columns) + first_output,

@@ -24,6 +24,7 @@ OTHER_KINDS = {
     "fp8-by-channel": (192, BF16, dict(inner=128, format="fp8", scaled_by="channel", bias=None)),
     "fp8-one-block": (128, BF16, dict(inner=128, format="fp8", bias=None)),
     "nvfp4-aligned": (256, BF16, dict(inner=256)),
+    "mxfp4-aligned": (512, BF16, dict(inner=512, format="mxfp4")),
     "nvfp4-fp16": (128, FP16, dict(inner=64)),
     "no-kernel-width": (80, BF16, dict(inner=48)),
     "no-kernel-dtype": (128, FP32, dict(inner=64, format="mxfp4", **CLAMPED)),
@@ -83,6 +84,22 @@ def test_every_tile_of_sorted_rows(kind):
 
     for picks_an_expert in SORTED:
         verify("experts_mlp", *inputs(kind, "cuda", (picks_an_expert or max(SORTED) + 1) * EXPERTS // 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("picks_an_expert", [1, 8, 16, 32, 64, 256])
+def test_sanitized_scales_that_come_with_a_tiles_first_stage(picks_an_expert):
+    """Each CTA takes several tiles. Rows end inside a stage, where the next row's scales, or the next expert's, lie."""
+    count, options = 96, dict(format="mxfp4", experts=2, inner=2112, activation="clamped_swiglu")
+    args, kwargs = make_inputs("experts_mlp", "cuda", (picks_an_expert * count // 2, 2368), **options)
+    args = with_experts(count, args)
+    check_on_the_gpu(args, kwargs)
+    clean = ops.experts_mlp(*args, **kwargs)
+    args[4][2].view(torch.uint8)[:, ::7, 0] = 0xFF
+    is_spoiled = torch.arange(clean.shape[1], device="cuda") % 7 == 0
+    y = ops.experts_mlp(*args, **kwargs)
+    assert y[:, is_spoiled].isnan().all()
+    assert_same_bits(y[:, ~is_spoiled], clean[:, ~is_spoiled])
 
 
 @pytest.mark.gpu

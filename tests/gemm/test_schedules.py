@@ -20,6 +20,8 @@ from cute_kernels.runtime import device
 
 # Eleven stages and a part. The last column of tiles is ragged.
 WIDTH, OUTPUTS = 2880, 996
+# Where its rows are aligned, two stages of MXFP4 load the same box of scales.
+FORMATS = [*((each, WIDTH) for each in FOUR_BITS), ("mxfp4", 3072)]
 
 
 def kinds_of_schedule(tile):
@@ -55,25 +57,25 @@ def label(option):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("format", FOUR_BITS)
+@pytest.mark.parametrize("format, width", FORMATS)
 @pytest.mark.parametrize("option", tuning.OPTIONS, ids=label)
-def test_sanitized_schedules(option, format):
-    product = Product(format, "cuda", OUTPUTS, WIDTH)
+def test_sanitized_schedules(option, format, width):
+    product = Product(format, "cuda", OUTPUTS, width)
     x = product.x(2 * option.tile.rows - 5)
     for schedule in kinds_of_schedule(option.tile):
         with forced(option, schedule):
             product.checked(x)
             # A row's bits do not depend on its place in a tile.
-            y = product(x[:1].repeat(len(x), 1))[: option.tile.rows]
+            y = product(x[:1].repeat(len(x), 1))[: len(x) // 2]
             assert_same_bits(y, y[:1].expand_as(y).contiguous())
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("format", FOUR_BITS)
+@pytest.mark.parametrize("format, width", FORMATS)
 @pytest.mark.parametrize("option", tuning.FP8_OPTIONS, ids=label)
-def test_sanitized_schedules_with_fp8_activations(option, format):
-    inputs = make_inputs("w4a8_linear", "cuda", (2 * option.tile.rows - 5, WIDTH), format=format, outputs=OUTPUTS)
+def test_sanitized_schedules_with_fp8_activations(option, format, width):
+    inputs = make_inputs("w4a8_linear", "cuda", (2 * option.tile.rows - 5, width), format=format, outputs=OUTPUTS)
     for schedule in kinds_of_schedule(option.tile):
         with forced(option, schedule):
             verify("w4a8_linear", *inputs)

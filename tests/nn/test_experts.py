@@ -102,6 +102,22 @@ def test_llama4s_experts_take_their_shares_of_the_rows_on_the_op(device, fused_c
     assert relative_error(ours(x.to(device)).cpu(), exact(x.double())) < 0.01 and len(fused_calls) == 1
 
 
+@pytest.mark.parametrize("format, family", [("nvfp4", "qwen3_moe"), ("mxfp4", "gpt_oss"), ("fp8", "qwen3_moe")])
+def test_fp8_activations_apply_only_where_they_are_faster(format, family, device, fused_calls, monkeypatch):
+    monkeypatch.setattr(experts_module, "has_kernels", lambda device: True)
+    monkeypatch.setattr(experts_module, "_least_fp8_picks", lambda: 2)
+    model = ops.quantize(copy.deepcopy(original := tiny_family(family)), format, activations="fp8")
+    exact = with_parameters(original.double(), decoded_parameters(model, original))
+    exact.set_experts_implementation("eager")
+    name = names_of(model, QuantizedExperts)[0]
+    ours, exact = pickle.loads(pickle.dumps(model.get_submodule(name))).to(device), exact.get_submodule(name)
+    for fewer, learns in [(1, False), (0, True), (0, False)]:
+        x, index, weights = routing(ours.num_experts - fewer)
+        y = ours(x.to(device, torch.bfloat16).requires_grad_(learns), index.to(device), weights.to(device))
+        assert relative_error(y.cpu(), exact(x.double(), index, weights.double())) < 0.1
+    assert [each["fp8_activations"] for each in fused_calls] == [False, False, format != "fp8"]
+
+
 def test_a_changed_activation_and_a_hook_are_obeyed(fused_calls):
     def check(ours, exact):
         assert relative_error(ours(*inputs), exact(inputs[0].double(), *inputs[1:])) < 1e-5

@@ -294,6 +294,7 @@ CASES = [
     *case(["experts_mlp"], "one-global-scale", ValueError, {"global_scales": last(lambda scales: scales[0])}),
     *case(["experts_mlp"], "bias-shape", ValueError, {"biases": last(lambda bias: bias[0])}),
     *case(["experts_mlp"], "activation", ValueError, {"activation": "relu"}),
+    *case(["experts_mlp"], "fp8-activations", ValueError, {"fp8_activations": True}, format="plain"),
     *case(["experts_mlp"], "limit", ValueError, {"limit": 0.0}),
     *case(["sweep_fp4"], "int", TypeError, {"weight": cast(int)}),
     *case(["sweep_fp4"], "ragged", ValueError, {"weight": zeros(3, 24)}),

@@ -63,7 +63,7 @@ blockops::decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, T
 blockops::decode_gated_delta(Tensor qkv, Tensor z, Tensor a, Tensor b, Tensor(a!) conv_state, Tensor(b!) state, Tensor conv_weight, Tensor a_log, Tensor dt_bias, Tensor norm_weight, float eps=9.9999999999999995e-07) -> Tensor
 blockops::sample_tokens(Tensor logits, Tensor? noise=None, *, float temperature=1., int top_k=0, float top_p=1., float min_p=0.) -> Tensor
 blockops::route_tokens(Tensor logits, int top_k, Tensor? bias=None, *, str score="softmax", bool renormalize=True, int groups=1, int top_groups=1, float scale=1., ScalarType? dtype=None) -> (Tensor, Tensor)
-blockops::experts_mlp(Tensor x, Tensor indices, Tensor routing_weights, Tensor[] weights, Tensor[] scales, Tensor[] global_scales, Tensor[] biases, *, str activation="swiglu", float alpha=1.702, float limit=7., bool inverse_global_scale=False) -> Tensor
+blockops::experts_mlp(Tensor x, Tensor indices, Tensor routing_weights, Tensor[] weights, Tensor[] scales, Tensor[] global_scales, Tensor[] biases, *, str activation="swiglu", float alpha=1.702, float limit=7., bool inverse_global_scale=False, bool fp8_activations=False) -> Tensor
 blockops::sweep_fp4(Tensor weight, Tensor factor, *, str format="nvfp4") -> (Tensor, Tensor)
 blockops::_rms_norm_backward(Tensor grad_y, Tensor x, Tensor? weight, Tensor? grad_h, float eps, float weight_offset, bool weight_needs_grad) -> (Tensor, Tensor)
 blockops::_swiglu_backward(Tensor grad_y, Tensor gate, Tensor up) -> (Tensor, Tensor)

@@ -52,6 +52,19 @@ def decoded(data, scales=None, global_scale=None, inverse=False):
     return oracle(rows, data, scales)[0].T
 
 
+def rounded_again(data, scales, global_scale=None, inverse=False):
+    """A 4-bit matrix as FP8 tensor cores get it."""
+    width = 2 * data.shape[1]
+    rows = torch.eye(width).to(torch.float8_e4m3fn), torch.ones(width, 1)
+    return format_oracles.w4a8_linear(*rows, data, scales, global_scale, inverse_global_scale=inverse)[0].T
+
+
+def in_fp8_rows(x, dtype):
+    """Rounded to `dtype`, and then to E4M3. The gradient passes straight through."""
+    pair = format_oracles.quantize_fp8(x.detach().to(dtype), block="row")
+    return format_oracles.dequantize_fp8(*pair, block="row", dtype=FP32).double() + (x - x.detach())
+
+
 def _clamped(gate, up, alpha, limit):
     gate = torch.where(gate > limit, limit, gate)
     return gate / (1 + (-alpha * gate).exp()) * (1 + torch.where(up.abs() > limit, limit * up.sign(), up))
@@ -59,7 +72,7 @@ def _clamped(gate, up, alpha, limit):
 
 def experts_mlp(
     x, indices, routing_weights, weights, scales=(), global_scales=(), biases=(), *,
-    activation="swiglu", alpha=1.702, limit=7.0, inverse_global_scale=False, decode=decoded,
+    activation="swiglu", alpha=1.702, limit=7.0, inverse_global_scale=False, decode=decoded, rounds=lambda rows: rows,
 ):  # fmt: skip
     """The result, which autograd can follow, and the error that roundings to x's dtype may add before its last one.
 
@@ -73,7 +86,7 @@ def experts_mlp(
     def product(inputs, inputs_error, expert, at):
         tensors = [each[at][expert] if each else None for each in (weights, scales, global_scales)]
         matrix, bias = decode(*tensors, inverse_global_scale).T, biases[at][expert].double() if biases else 0.0
-        result = inputs @ matrix + bias
+        result = rounds(inputs) @ matrix + bias
         with torch.no_grad():
             spread = ((inputs_error**2 + (rounding * inputs) ** 2 / 3) @ matrix**2).sqrt()
             return result, spread + summing * (inputs.abs() @ matrix.abs()) + rounding * (abs(bias) + result.abs()) / 2

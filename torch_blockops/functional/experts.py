@@ -58,6 +58,7 @@ def experts_mlp(
     alpha: float = 1.702,
     limit: float = 7.0,
     inverse_global_scale: bool = False,
+    fp8_activations: bool = False,
 ) -> Tensor:
     """Return the sum over each token's experts of `routing_weight * down(activation(gate(x), up(x)))`.
 
@@ -75,6 +76,7 @@ def experts_mlp(
         activation: "swiglu", "geglu", or gpt-oss's "clamped_swiglu", which is `g * sigmoid(alpha * g) * (u + 1)` with
             g at most `limit`, and u within `limit` of 0.
         inverse_global_scale: whether the global scales divide, as those of compressed-tensors checkpoints do.
+        fp8_activations: whether each product is that of `w4a8_linear`, which is faster for many tokens and less exact.
     """
     return call(
         "experts_mlp",
@@ -89,4 +91,5 @@ def experts_mlp(
         alpha=alpha,
         limit=limit,
         inverse_global_scale=inverse_global_scale,
+        fp8_activations=fp8_activations,
     )

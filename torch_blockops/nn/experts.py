@@ -10,6 +10,7 @@ from torch_blockops.models.originals import is_watched
 from torch_blockops.models.recognition.expert_gates import activation_of, gate_and_up, learn_activation
 from torch_blockops.nn import _compat
 from torch_blockops.nn.expert_form import ExpertForm
+from torch_blockops.nn.fp4_linear import FP4Linear, are_at_least
 from torch_blockops.nn.stacked_linear import StackedLinear
 from torch_blockops.reference.experts import biased, mixed
 
@@ -22,6 +23,11 @@ _KERNEL_WIDTH = 64
 def has_kernels(device: torch.device) -> bool:
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
     return is_hopper and gpu.runs_kernels(device.index)
+
+
+@constant_when_compiled
+def _least_fp8_picks() -> int:
+    return gpu.kernels.experts.LEAST_FP8_PICKS
 
 
 def suits_kernels(x: Tensor, *widths: int) -> bool:
@@ -39,10 +45,12 @@ class QuantizedExperts(torch.nn.Module):
     """Takes the place of a `transformers` module of stacked experts, and is called as that is.
 
     Its children `gate_proj`, `up_proj` and `down_proj` hold the weights, and the biases keep their names. Inputs are
-    not quantized. `weightless` is the stock module on the meta device, which has the family's activation.
+    not quantized, unless `activations` is `"fp8"` and that is faster: for 4-bit weights, many tokens and no gradient.
+    `weightless` is the stock module on the meta device, which has the family's activation.
     """
 
     down_proj: StackedLinear
+    activations: str | None = None
 
     def __init__(self, weightless: torch.nn.Module, projections: dict[str, StackedLinear]) -> None:
         super().__init__()
@@ -78,14 +86,25 @@ class QuantizedExperts(torch.nn.Module):
             return self._in_turn(x, fused)
         if fused is None:
             return mixed(x, top_k_index, top_k_weights, self.num_experts, self._mlp).to(hidden_states.dtype)
-        return experts_mlp(x, top_k_index, top_k_weights, **fused).to(hidden_states.dtype)
+        return self._on_the_op(x, top_k_index, top_k_weights, fused).to(hidden_states.dtype)
+
+    def _on_the_op(self, x: Tensor, indices: Tensor, weights: Tensor, fused: dict[str, Any]) -> Tensor:
+        down = self.down_proj
+        in_fp8 = (
+            self.activations == "fp8"
+            and issubclass(down.layer_class, FP4Linear)
+            and not (torch.is_grad_enabled() and any(each.requires_grad for each in (x, weights, *fused["biases"])))
+            and suits_kernels(x, down.in_features, down.out_features)
+            and are_at_least(indices.numel(), _least_fp8_picks() * self.num_experts)
+        )
+        return experts_mlp(x, indices, weights, **fused, fp8_activations=in_fp8)
 
     def _in_turn(self, x: Tensor, fused: dict[str, Any] | None) -> Tensor:
         everyone, shares = torch.arange(self.num_experts, device=x.device), x.unflatten(0, (self.num_experts, -1))
         if fused is None or not suits_kernels(x, self.down_proj.in_features, self.down_proj.out_features):
             return self._mlp(shares, everyone).flatten(0, 1)
         indices = everyone[:, None, None].expand(-1, shares.shape[1], 1)
-        return experts_mlp(shares, indices, torch.ones_like(indices, dtype=x.dtype), **fused).flatten(0, 1)
+        return self._on_the_op(shares, indices, torch.ones_like(indices, dtype=x.dtype), fused).flatten(0, 1)
 
     def _fused_arguments(self) -> dict[str, Any] | None:
         """Those of `experts_mlp`, if it computes what the children and the family's activation do."""

@@ -14,7 +14,7 @@ from torch_blockops.ops.parallelism import Rows
 from torch_blockops.ops.registry import Call, Derivative, define
 from torch_blockops.ops.stacked_linear import stacked_linear
 from torch_blockops.reference import experts as reference
-from torch_blockops.reference import fp8, mx, nvfp4
+from torch_blockops.reference import fp8, mx, nvfp4, w4a8
 from torch_blockops.reference.blocks import ceil_div
 from torch_blockops.reference.precision import gradient_dtype, rounded
 
@@ -76,6 +76,14 @@ def _check_experts(op: str, x: Tensor, lists: dict[str, Sequence[Tensor]]) -> No
                 checks.same_device(op, f"{name}[{at}]", tensors[at], "x", x)
 
 
+def _rounded_to_fp8(rows: Tensor) -> Tensor:
+    """The gradient passes straight through."""
+    data, scales = torch.ops.blockops.quantize_fp8.default(rows.detach(), block="row")
+    dtype = gradient_dtype(rows) if rows.is_cuda else torch.float64
+    values = (data.to(dtype) * scales.to(dtype)).to(rows.dtype if rows.is_cuda else dtype)
+    return values + (rows - rows.detach())
+
+
 class _ExpertsMlp(Call):
     def __init__(
         self,
@@ -92,6 +100,7 @@ class _ExpertsMlp(Call):
         alpha: float = 1.702,
         limit: float = 7.0,
         inverse_global_scale: bool = False,
+        fp8_activations: bool = False,
     ) -> None:
         checks.floating(op, "x", x)
         checks.has_rows(op, "x", x)
@@ -107,7 +116,9 @@ class _ExpertsMlp(Call):
         for name, number in (("alpha", alpha), ("limit", limit)):
             if not 0 < number < math.inf:
                 raise checks.bad_value(op, name, number, "finite and above 0")
-        self.x, self.indices, self.routing_weights = x, indices, routing_weights
+        if fp8_activations and weights[0].dtype is not torch.uint8:
+            raise checks.bad_value(op, "fp8_activations", True, "False, unless the weights are NVFP4 or MXFP4")
+        self.x, self.indices, self.routing_weights, self.in_fp8 = x, indices, routing_weights, fp8_activations
         self.device, self.dtype = x.device, x.dtype
         absent: list[Any] = [None] * len(weights)
         self.matrices: list[Any] = list(zip(*(each or absent for each in lists.values()), strict=True))
@@ -125,6 +136,8 @@ class _ExpertsMlp(Call):
     def _mlp(self, rows: Tensor, owners: Tensor) -> Tensor:
         def projected(rows: Tensor, at: int) -> Tensor:
             *stack, bias = self.matrices[at]
+            if self.in_fp8:
+                rows, stack = _rounded_to_fp8(rows), w4a8.stacked_weight(*stack, inverse=self.inverse)
             y = stacked_linear(rows if rows.is_cuda else rows.double(), owners, stack, self.inverse)
             return reference.biased(y, bias, owners)
 
@@ -144,7 +157,7 @@ class _ExpertsMlp(Call):
         if not gpu.kernels.experts.takes(x, first, down):
             return self.reference(), None
         activation = (self.activation, *self.clamping) if self.activation == "clamped_swiglu" else self.activation
-        launch = gpu.kernels.experts.launch(x, indices, weights, first, down, y, self.inverse, activation)
+        launch = gpu.kernels.experts.launch(x, indices, weights, first, down, y, self.inverse, activation, self.in_fp8)
         # A replay knows only the call's own tensors.
         own = {view: each for view, each in zip(flat, given, strict=True) if view.data_ptr() == each.data_ptr()}
         return given[-1], launch and launch._replace(tensors=[own.get(each, each) for each in launch.tensors])
@@ -153,7 +166,7 @@ class _ExpertsMlp(Call):
 define(
     "experts_mlp(Tensor x, Tensor indices, Tensor routing_weights, Tensor[] weights, Tensor[] scales, "
     'Tensor[] global_scales, Tensor[] biases, *, str activation="swiglu", float alpha=1.702, float limit=7.0, '
-    "bool inverse_global_scale=False) -> Tensor",
+    "bool inverse_global_scale=False, bool fp8_activations=False) -> Tensor",
     _ExpertsMlp,
     derivative=Derivative.COMPOSED,
     parallelism=Rows("x", "indices", "routing_weights"),

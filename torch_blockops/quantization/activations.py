@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torch.nn import Module
 
+from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import checks
 from torch_blockops.quantization.layer_choice import in_decoder
@@ -21,7 +22,7 @@ def set_activations(
     kind: type[QuantizedLinear] = QuantizedLinear,
     skip: Iterable[str] = (),
 ) -> None:
-    """For the layers of this kind in the decoder. The head's input stays as it is."""
+    """For the layers and the experts of this kind in the decoder. The head's input stays as it is."""
     for layer in in_decoder(caller, model, list(skip)).values():
-        if isinstance(layer, kind):
+        if issubclass(layer.down_proj.layer_class if isinstance(layer, QuantizedExperts) else type(layer), kind):
             layer.activations = activations

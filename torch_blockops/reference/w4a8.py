@@ -24,6 +24,16 @@ def mxfp4_weight(data: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     return mx.dequantize(data, relative, "row", torch.float32).to(_E4M3), factors
 
 
+def stacked_weight(data: Tensor, scales: Tensor, global_scales: Tensor | None, *, inverse: bool) -> list[Tensor]:
+    """Experts' 4-bit weights as FP8 ones with scales by channel."""
+    if global_scales is None:
+        weight, factors = mxfp4_weight(data, scales)
+    else:
+        weight, factors = nvfp4_weight(data, scales, global_scales.new_ones(()))
+        factors = factors * nvfp4.multiplier(global_scales, inverse).reshape(-1, 1)
+    return [weight, factors.unsqueeze(-1)]
+
+
 def scaled(sums: Tensor, factors: Tensor, x_scales: Tensor, bias: Tensor | None) -> Tensor:
     """In the dtype of `sums`. Rows of no values have no scale."""
     y = sums * factors * x_scales if x_scales.shape[-1] else sums

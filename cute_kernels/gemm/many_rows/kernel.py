@@ -107,7 +107,7 @@ class ManyRowsKernel:
         def produce() -> None:
             cute.arch.setmaxregister_decrease(producer_registers)
             producer = Producer(layout, Scheduler(layout, call), map_addresses, pacing)
-            when(warp == tile.warps, lambda: producer.load_weights(weights))
+            when(warp == tile.warps, lambda: producer.load_weights(weights, shared))
             when(warp == tile.warps + 1, lambda: producer.load_x(x))
 
         when(thread == 0, make_barriers)

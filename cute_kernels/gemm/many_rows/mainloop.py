@@ -32,7 +32,7 @@ _WGMMA_BYTES = 32
 
 class MainLoop:
     def __init__(self, layout: RingLayout, architecture: Architecture, shared: Int32, weights: Ring, x: Ring) -> None:
-        self.layout, self._architecture, self._table = layout, architecture, shared
+        self.layout, self._architecture, self._shared = layout, architecture, shared
         self.tile, self.problem = tile, problem = layout.tile, layout.problem
         self._format, self._dtype = problem.weights, ELEMENT_TYPES[problem.dtype]
         self._weights, self._x, self._x_in_use = Cursor(weights), Cursor(x), Cursor(x)
@@ -58,13 +58,13 @@ class MainLoop:
     def run(self, segment: Segment) -> list[Any]:
         """Return what the sums of each of the thread's rows must be multiplied by."""
         entries, factors = zip(*(self._row(segment.work, *row) for row in self.rows), strict=True)
-        tables = [self._table + entry * ENTRY_BYTES for entry in entries]
+        tables = [self._shared + entry * ENTRY_BYTES for entry in entries]
         for fragment in self.sums:
             fragment.fill(0.0)
 
         def consume(stage: Int32) -> None:
             scales = [self._step_scale(segment.work, stage, *row) for row in self.rows]
-            self._consume(tables if self.problem.has_fp8_x else scales, stage > segment.first_stage)
+            self._consume(tables if self.problem.has_fp8_x else scales, segment, stage)
 
         repeat(segment.first_stage, segment.end_stage, 1, consume)
         mma.finish_wgmma(self.sums)
@@ -102,13 +102,24 @@ class MainLoop:
         when(self.lane < ctas, lambda: tma.arrive(empty) if ctas == 1 else tma.arrive_in_cluster(empty, self.lane))
         self._x_in_use.advance()
 
-    def _slabs(self, scaling: Any, factor: int, offset: int) -> Slabs:
+    def _held_scale(self, segment: Segment, stage: Int32, more_rows: int, more_bytes: int) -> Int32:
+        """Past a row's end a slab takes that row's last scales: the next row's could be NaN."""
+        layout, plane, row_bytes = self.layout, self._format.planes[-1], self.layout.held_row_bytes
+        offset = stage * plane.row_bytes(layout.depth) + more_bytes
+        if more_bytes >= row_bytes % plane.row_bytes(layout.depth) > 0:
+            offset = cutlass.min(offset, row_bytes - plane.row_bytes(SLAB))
+        first_row = self._shared + layout.held_scales(segment.turn) + self.output * row_bytes
+        return first_row + offset + more_rows * row_bytes
+
+    def _slabs(self, segment: Segment, stage: Int32, scaling: Any, factor: int, offset: int) -> Slabs:
         more_rows = offset + factor * self.tile.outputs // 2
 
         def locate(index: int, more_bytes: int) -> Int32:
+            if index == len(self.layout.weights):
+                return self._held_scale(segment, stage, more_rows, more_bytes)
             panel, slot, within = self.layout.weights[index], self._weights.slot, more_rows % 8
             if index > 0:
-                return slot + panel.place(self.output, 0, more_rows, more_bytes)
+                return slot + panel.own_part(stage) + panel.place(self.output, 0, more_rows, more_bytes)
             # The swizzle is an exclusive or, and so is adding the bits that `output` lacks.
             return (slot + self._codes ^ panel.place(within, more_bytes)) + (more_rows - within) * LINE
 
@@ -117,7 +128,7 @@ class MainLoop:
             return fp4.fp8_slabs(row, scaling)
         return fp4.reordered_slabs(row) if self.problem.has_reordered_x else self._format.slabs(row, scaling)
 
-    def _consume(self, scaling: list[Any], continues: Any) -> None:
+    def _consume(self, scaling: list[Any], segment: Segment, stage: Int32) -> None:
         """One stage of the weight. Its last wgmmas are still running at the end.
 
         `scaling` has, for each row, its table or its step's scale.
@@ -125,7 +136,7 @@ class MainLoop:
         tile, x, per_slab = self.tile, self.layout.x, self._wgmmas_a_slab
         wgmmas = list(itertools.product(range(self.layout.depth // SLAB), range(per_slab)))
         self._weights.await_full()
-        rows = [self._slabs(own, *row) for own, row in zip(scaling, self.rows, strict=True)]
+        rows = [self._slabs(segment, stage, own, *row) for own, row in zip(scaling, self.rows, strict=True)]
 
         @functools.cache
         def loaded(slab: int) -> list[Decode]:
@@ -149,4 +160,4 @@ class MainLoop:
                 self._weights.advance()
             mma.await_wgmmas(self.layout.pending)
             if self._ends_x_stage(group - self.layout.pending):
-                when(group >= self.layout.pending or continues, self._release_x)
+                when(group >= self.layout.pending or stage > segment.first_stage, self._release_x)

@@ -37,7 +37,8 @@ def _x(layout: RingLayout) -> operands.Operand:
 
 
 def tensor_maps(layout: RingLayout, call: Arguments) -> tuple[tensor_map.TensorMap, ...]:
-    return *operands.weight_maps(layout.problem, layout.weights, call), _x(layout).tensor_map(call.x, call.rows)
+    x = _x(layout).tensor_map(call.x, call.rows, layout.height(call.rows) // layout.tile.cluster)
+    return *operands.weight_maps(layout.problem, layout.weights, call), x
 
 
 class Producer:
@@ -57,7 +58,15 @@ class Producer:
 
         when(self._scheduler.count > 0, first_stages)
 
-    def load_weights(self, ring: Ring) -> None:
+    def _request_held_scales(self, segment: Segment, shared: Int32, barrier: Int32) -> None:
+        layout, work, row_bytes = self._layout, segment.work, self._layout.held_row_bytes
+        size, offset = work.outputs * row_bytes, (work.expert_row + work.first_output) * row_bytes
+        tma.expect(barrier, len(work.matrices) * size)
+        for factor, matrix in enumerate(work.matrices):
+            target = shared + layout.held_scales(segment.turn) + factor * (layout.tile.outputs // 2 * row_bytes)
+            tma.copy_bytes(target, matrix.planes[-1] + offset, size, barrier)
+
+    def load_weights(self, ring: Ring, shared: Int32) -> None:
         cursor = Cursor(ring)
 
         def load(segment: Segment) -> None:
@@ -65,6 +74,8 @@ class Producer:
 
             def request(stage: Int32) -> None:
                 cursor.await_empty(self._pacing.opening)
+                brings_scales = self._layout.held_row_bytes > 0 and stage == segment.first_stage
+                when(brings_scales, lambda: self._request_held_scales(segment, shared, cursor.full))
                 ask = functools.partial(staging.request, sources, stage, cursor.slot, cursor.full)
                 when(self._pacing.once != 0, lambda: ask(once=True), lambda: ask(once=False))
                 cursor.advance()
@@ -80,7 +91,7 @@ class Producer:
         def load(segment: Segment) -> None:
             def request(turn: Int32) -> None:
                 cursor.await_empty(self._pacing.x_opening)
-                tma.arrive_expecting(cursor.full, layout.x.size)
+                tma.arrive_expecting(cursor.full, self._scheduler.height * layout.x.row_bytes)
                 for line in range(tile.x_lines):
                     ((_, corner),) = part.boxes(segment.work.x_row + first_row, turn * tile.x_lines + line)
                     target = cursor.slot + layout.x.unswizzled(first_row, line * LINE)

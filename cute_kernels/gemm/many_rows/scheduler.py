@@ -34,6 +34,8 @@ class Segment(NamedTuple):
     earlier_clusters: Int32
     # If two or four clusters have equal shares of the tile, and of no other, their number. Otherwise 1.
     split: Int32
+    # How many segments this cluster has had.
+    turn: Int32
 
 
 def _quotient(a: Any, b: Any) -> Int32:
@@ -50,6 +52,7 @@ class Scheduler:
         block = cute.arch.block_idx()[0]
         self._cluster, self.rank = _quotient(block, tile.cluster), block & tile.cluster - 1
         self._row_tiles = _quotient(call.rows + (tile.rows - 1), tile.rows)
+        self.height = layout.height(call.rows)
         if layout.problem.stack is not None:
             self._row_tiles = groups.tile_count(call)
         columns = scheduler.column_tiles(layout.problem, tile.outputs, call)
@@ -79,6 +82,7 @@ class Scheduler:
             select(is_shared, cutlass.min(self._end - origin, stages), stages),
             select(is_shared, self._cluster - first_cluster, 0),
             select(is_shared, self._split, 1),
+            turn,
         )
 
     def each_segment(self, body: Callable[[Segment], None]) -> None:
@@ -91,5 +95,6 @@ class Scheduler:
         height, within = cutlass.min(self._row_tiles - first, band), index - first * self._columns
         column = _quotient(within, height)
         row_tile, column_tile = first + within - column * height, column * tile.cluster + self.rank
-        work = scheduler.work_of(problem, (tile.rows, tile.outputs), self._call, Uint32(row_tile), Uint32(column_tile))
+        shape = self.height, tile.outputs
+        work = scheduler.work_of(problem, shape, self._call, Uint32(row_tile), Uint32(column_tile))
         return work if problem.stack is None else groups.listed(problem, self._call, work, row_tile)

@@ -1,11 +1,15 @@
 """A CTA's share of a product, and its shared memory."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from cutlass import Int32, Uint32
+
+from cute_kernels.core.operands import VECTOR_BYTES
 from cute_kernels.core.tile import ceil_div
 from cute_kernels.core.tma import BARRIER_BYTES
 from cute_kernels.gemm.operands import weight_panels
-from cute_kernels.gemm.panel import LINE, CopiedPanel, Panel
+from cute_kernels.gemm.panel import LINE, PATTERN, CopiedPanel, Panel
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.shared import room
 from cute_kernels.gemm.tile import SLAB, STEP, WEIGHT_ROWS, X_ROWS
@@ -15,6 +19,7 @@ WARPGROUP = 128
 # At most this many CTAs finish a part of one tile each.
 PARTS = 4
 _MOST_X_STAGES = 12
+_MOST_HELD_BYTES = 24 * 1024
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class WideTile:
 
 @dataclass(frozen=True)
 class RingLayout:
-    """The table for FP8, the weight's stages, as many stages of x as fit, and the barriers.
+    """The table for FP8, the weight's stages, the scales that are held, as many stages of x as fit, and the barriers.
 
     The two have a ring each, since the weight is long in coming and small, and x is in L2 and large.
     """
@@ -82,7 +87,33 @@ class RingLayout:
 
     @property
     def weights(self) -> list[Panel | CopiedPanel]:
-        return weight_panels(self.problem, self.tile.outputs, self.depth, tma=True)
+        panels = weight_panels(self.problem, self.tile.outputs, self.depth, tma=True)
+        return panels[:-1] if self.held_row_bytes else panels
+
+    @property
+    def held_row_bytes(self) -> int:
+        """Of scales that come all at once with a tile's first stage, or else 0.
+
+        An expert's rows start on TMA's alignment every eight, so a tile's scales are one aligned run. Two tiles take
+        turns in holding theirs, which is safe if the producer cannot get a whole tile ahead.
+        """
+        problem, scales = self.problem, self.problem.weights.planes[-1]
+        row_bytes = scales.row_bytes(problem.width)
+        # A thread loads longer scales as a vector, which needs the alignment too.
+        suits = problem.stack is not None and row_bytes % VECTOR_BYTES and scales.row_bytes(self.depth) < VECTOR_BYTES
+        fits = self.k_stages >= self.tile.weight_stages and self.tile.outputs * row_bytes <= _MOST_HELD_BYTES
+        return row_bytes if suits and fits else 0
+
+    def held_scales(self, turn: Any) -> Any:
+        """Where the scales of a CTA's tile of this number begin."""
+        return self._held + (turn & 1) * (self.tile.outputs * self.held_row_bytes)
+
+    def height(self, rows: Any) -> Any:
+        """The rows of x in a tile. Tiles share them evenly, since TMA is slow to fill a box with zeros."""
+        if self.problem.stack is not None or self.tile.cluster > 1:
+            return self.tile.rows
+        tiles = Uint32(rows + (self.tile.rows - 1)) // self.tile.rows
+        return Int32((Uint32(rows) + tiles - 1) // tiles)
 
     @property
     def x(self) -> Panel:
@@ -98,8 +129,12 @@ class RingLayout:
         return self.problem.has_fp8_x * TABLE_ENTRIES * ENTRY_BYTES
 
     @property
-    def x_ring(self) -> int:
+    def _held(self) -> int:
         return self.weight_ring + self.tile.weight_stages * self.weights[-1].end
+
+    @property
+    def x_ring(self) -> int:
+        return self._held + ceil_div(2 * self.tile.outputs * self.held_row_bytes, PATTERN) * PATTERN
 
     @property
     def x_stages(self) -> int:

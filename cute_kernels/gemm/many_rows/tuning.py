@@ -39,10 +39,14 @@ class Option(NamedTuple):
 OPTIONS = (
     Option(WideTile(32, warpgroups=4, weight_stages=5, x_lines=2), 1.38, reorders=True),
     Option(WideTile(32, weight_stages=8, x_lines=2), 0.85, reorders=True),
+    Option(WideTile(48, warpgroups=4, weight_stages=4, x_lines=2), 1.5, reorders=True),
+    Option(WideTile(48, weight_stages=6, x_lines=2), 0.88, reorders=True),
     Option(WideTile(64, weight_stages=5, x_lines=2), 0.92, reorders=True),
+    Option(WideTile(80, weight_stages=5, x_lines=2), 0.99, reorders=True),
     Option(WideTile(96, weight_stages=4, x_lines=2), 1.07, reorders=True),
     Option(WideTile(128, weight_stages=4, x_lines=2), 1.19, reorders=True),
     Option(WideTile(128, x_lines=2), 1.37),
+    Option(WideTile(144, weight_stages=4), 1.31, reorders=True),
     Option(WideTile(160), 1.57),
     Option(WideTile(192), 1.76),
     Option(WideTile(224), 1.99),
@@ -50,6 +54,7 @@ OPTIONS = (
 )
 FP8_OPTIONS = (
     Option(WideTile(128, weight_stages=4, group=2), 0.94),
+    Option(WideTile(160, group=2), 1.03),
     Option(WideTile(192, group=2), 1.12),
     Option(WideTile(256, group=2), 1.34),
 )

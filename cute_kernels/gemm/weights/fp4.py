@@ -86,8 +86,8 @@ class Fp4Format(WeightFormat):
         if self.block == 16:
             words, selector = ptx.load_shared(row.locate(1, 0), 16), Uint32(0x40 + 0x11 * row.quarter)
         else:
-            own = row.locate(1, 0) + (row.quarter >> 1)
-            words, selector = [ptx.load_shared(own + 2 * slab, 1)[0] for slab in range(_SLABS)], Uint32(0x40)
+            places = [row.locate(1, 2 * slab) + (row.quarter >> 1) for slab in range(_SLABS)]
+            words, selector = [ptx.load_shared(place, 1)[0] for place in places], Uint32(0x40)
         two_bytes = [ptx.permute_bytes(words[at], words[at + 1], selector) for at in range(0, _SLABS, 2)]
         scales = [self.scales(each, row.dtype, row.architecture) for each in two_bytes]
 
