@@ -105,6 +105,14 @@ def larger_pairs(a: Uint32, b: Uint32, dtype: Any) -> Uint32:
     return _instruction(Uint32, f"max.{HALVES[dtype]}x2 $0, $1, $2;", a, b)
 
 
+def smaller_pairs(a: Uint32, b: Uint32, dtype: Any) -> Uint32:
+    return _instruction(Uint32, f"min.{HALVES[dtype]}x2 $0, $1, $2;", a, b)
+
+
+def multiply_pairs(a: Uint32, b: Uint32, dtype: Any) -> Uint32:
+    return fma_pairs(a, b, Uint32(0x80008000), dtype)
+
+
 def fma_pairs(a: Uint32, b: Uint32, c: Uint32, dtype: Any) -> Uint32:
     return _instruction(Uint32, f"fma.rn.{HALVES[dtype]}x2 $0, $1, $2, $3;", a, b, c)
 

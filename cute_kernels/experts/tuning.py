@@ -18,6 +18,7 @@ SORTED = {
     20: WideTile(32, warpgroups=4, weight_stages=5, x_lines=2),
     36: WideTile(48, warpgroups=4, weight_stages=4, x_lines=2),
     76: WideTile(96, weight_stages=4, x_lines=2),
+    106: WideTile(128, weight_stages=4, x_lines=2),
     300: WideTile(160),
     0: WideTile(192),
 }
@@ -37,6 +38,8 @@ def sorts(tokens: int, top_k: int, experts: int) -> bool:
 def for_picks(problem: Problem, picks: int, outputs: Sequence[int], multiprocessors: int) -> tuple[ProductTile, Pacing]:
     if isinstance(problem.weights, Fp4Format):
         tile = _FOR_SHORT_ROWS if problem.width <= _SHORT_ROW else _FOR_LONG_ROWS
+        # If not all of a row can be on its way at once, more CTAs on a multiprocessor gain more than a fourth stage.
+        tile = replace(tile, stages=3) if problem.width > tile.stages * tile.depth else tile
     else:
         tile, _ = tuning.choose(problem, 1, [picks * each for each in outputs], True, multiprocessors, False)
     return tile, Pacing(prefetch=int(problem.stack.index_is_early), opening=tile.stages)

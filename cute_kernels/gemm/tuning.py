@@ -68,15 +68,12 @@ _WIDE = (
     _mma(1, 7, 1, 2, stages=3),
     _mma(2, 3, 4, 1, stages=4),
     _mma(2, 2, 4, 1, stages=4),
+    _mma(1, 15, 1, 2, stages=4),
 )
-_FP4_WIDE = *_WIDE, _mma(1, 15, 1, 2, stages=4)
 _OF_48, _OF_32, _OF_16 = (_mma(weight_tiles, 1, 8, 1, stages=4) for weight_tiles in (3, 2, 1))
 _SPREAD_PLAIN = _mma(1, 2, 4, 1, stages=3), _mma(1, 1, 4, 1, stages=3)
 SPREAD_TILES: dict[type[WeightFormat], dict[int, Sequence[ProductTile]]] = {
-    Fp4Format: {
-        1: (*_FP4_WIDE, _OF_32, _OF_16, _OF_48),
-        **dict.fromkeys((4, 8, 16), (*_FP4_WIDE, _OF_48, _OF_32, _OF_16)),
-    },
+    Fp4Format: {1: (*_WIDE, _OF_32, _OF_16, _OF_48)} | dict.fromkeys((4, 8, 16), (*_WIDE, _OF_48, _OF_32, _OF_16)),
     Fp8: dict.fromkeys((1, 4, 8, 16), (*_WIDE, _OF_48, _OF_32, _OF_16)),
     Plain: {1: _SPREAD_PLAIN, 4: _SPREAD_PLAIN, 16: (_mma(1, 2, 4, 1, stages=4), _mma(1, 1, 2, 1, stages=3))},
 }

@@ -16,8 +16,9 @@ from verify import assert_same_bits, snapshot
 import torch_blockops as ops
 
 EXPERTS = 8
-# The roundings themselves move a token by 3% to 6%.
-MOST_ERROR, MOST_MEAN_ERROR = 0.04, 0.015
+# One step of E4M3 is up to an eighth, and a single gated value may carry a token. Without the roundings, the mean error
+# would be 3% to 6%.
+MOST_ERROR, MOST_MEAN_ERROR = 1 / 8, 0.015
 KINDS = {
     "nvfp4": (320, BF16, dict(inner=192, bias=None, inverse_global_scale=True)),
     "mxfp4": (1088, BF16, dict(inner=320, format="mxfp4", activation="clamped_swiglu", limit=2.0)),

@@ -9,11 +9,11 @@ import itertools
 from typing import Any, cast
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from cute_kernels.core import mma, ptx, tma
 from cute_kernels.core.control import repeat, when
-from cute_kernels.core.numbers import ELEMENT_TYPES, fragment_of
+from cute_kernels.core.numbers import ELEMENT_TYPES, elements, fragment_of
 from cute_kernels.gemm import reorder
 from cute_kernels.gemm.many_rows.ring import Cursor, Ring
 from cute_kernels.gemm.many_rows.scheduler import Segment
@@ -22,12 +22,16 @@ from cute_kernels.gemm.panel import LINE
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.tile import SLAB
 from cute_kernels.gemm.weights import Fp4Format
-from cute_kernels.gemm.weights.format import Decode, Slabs, StageRow
+from cute_kernels.gemm.weights.format import Decode, Slabs, StageRow, WeightFormat
 from cute_kernels.gemm.weights.fp4 import ENTRY_BYTES
 from cute_kernels.runtime.device import Architecture
 
 # One wgmma takes this much of each row of x.
 _WGMMA_BYTES = 32
+
+
+def _fragment(rows: list[Decode], index: int) -> list[Uint32]:
+    return [word for half in zip(*(decode(index) for decode in rows), strict=True) for word in half]
 
 
 class MainLoop:
@@ -111,7 +115,7 @@ class MainLoop:
         first_row = self._shared + layout.held_scales(segment.turn) + self.output * row_bytes
         return first_row + offset + more_rows * row_bytes
 
-    def _slabs(self, segment: Segment, stage: Int32, scaling: Any, factor: int, offset: int) -> Slabs:
+    def _stage_row(self, segment: Segment, stage: Int32, factor: int, offset: int) -> StageRow:
         more_rows = offset + factor * self.tile.outputs // 2
 
         def locate(index: int, more_bytes: int) -> Int32:
@@ -123,10 +127,20 @@ class MainLoop:
             # The swizzle is an exclusive or, and so is adding the bits that `output` lacks.
             return (slot + self._codes ^ panel.place(within, more_bytes)) + (more_rows - within) * LINE
 
-        row, fp4 = StageRow(locate, self.quarter, self._dtype, self._architecture), cast(Fp4Format, self._format)
+        return StageRow(locate, self.quarter, self._dtype, self._architecture)
+
+    def _slabs(self, format: WeightFormat, row: StageRow, scaling: Any) -> Slabs:
+        fp4 = cast(Fp4Format, format)
         if self.problem.has_fp8_x:
             return fp4.fp8_slabs(row, scaling)
-        return fp4.reordered_slabs(row) if self.problem.has_reordered_x else self._format.slabs(row, scaling)
+        return fp4.reordered_slabs(row) if self.problem.has_reordered_x else format.slabs(row, scaling)
+
+    def _add_excess(self, rows: list[StageRow], members: list[tuple[int, int]], fragments: list[cute.Tensor]) -> None:
+        excess = cast(WeightFormat, self._format.excess(self._dtype))
+        slabs = [functools.cache(self._slabs(excess, row, None)) for row in rows]
+        for (slab, index), fragment in zip(members, fragments, strict=True):
+            for at, factors in enumerate(_fragment([load(slab) for load in slabs], index)):
+                fragment[at] = ptx.multiply_pairs(fragment[at], factors, self._dtype)
 
     def _consume(self, scaling: list[Any], segment: Segment, stage: Int32) -> None:
         """One stage of the weight. Its last wgmmas are still running at the end.
@@ -136,23 +150,28 @@ class MainLoop:
         tile, x, per_slab = self.tile, self.layout.x, self._wgmmas_a_slab
         wgmmas = list(itertools.product(range(self.layout.depth // SLAB), range(per_slab)))
         self._weights.await_full()
-        rows = [self._slabs(segment, stage, own, *row) for own, row in zip(scaling, self.rows, strict=True)]
+        rows = [self._stage_row(segment, stage, *row) for row in self.rows]
+        slabs = [self._slabs(self._format, row, own) for row, own in zip(rows, scaling, strict=True)]
+        # Each of a row's threads looks at the scales of one slab.
+        clamps = not self.problem.has_fp8_x and self._format.excess(self._dtype) is not None
+        has_excess = clamps and self._format.has_excess([row.locate(1, 0) + 2 * self.quarter for row in rows], 2)
 
         @functools.cache
         def loaded(slab: int) -> list[Decode]:
-            return [load(slab) for load in rows]
+            return [load(slab) for load in slabs]
 
         for group, first in enumerate(range(0, len(wgmmas), tile.group)):
             members, products = wgmmas[first : first + tile.group], []
-            fragments = [list(zip(*(decode(index) for decode in loaded(slab)), strict=True)) for slab, index in members]
+            fragments = [fragment_of(_fragment(loaded(slab), index), Uint32) for slab, index in members]
             # The next group's codes are on their way while this one waits for the tensor cores.
             for slab, _ in wgmmas[first + tile.group : first + 2 * tile.group]:
                 loaded(slab)
+            when(has_excess, functools.partial(self._add_excess, rows, members, fragments))
             when(self._ends_x_stage(group - 1), self._x.await_full)
             descriptor = self._first_descriptor + self._x.stage * (x.size // 16)
-            for (slab, index), halves in zip(members, fragments, strict=True):
+            for (slab, index), fragment in zip(members, fragments, strict=True):
                 offset = x.unswizzled(0, (slab * per_slab + index) * _WGMMA_BYTES % x.row_bytes)
-                products.append(mma.Product([*halves[0], *halves[1]], descriptor + offset // 16))
+                products.append(mma.Product(elements(fragment), descriptor + offset // 16))
             mma.start_wgmmas(self.sums, products, "e4m3" if self.problem.has_fp8_x else ptx.HALVES[self._dtype])
             when(self._ends_x_stage(group), self._x.advance)
             if first + tile.group == len(wgmmas):

@@ -61,6 +61,14 @@ class WeightFormat:
         """For x as it lies."""
         raise NotImplementedError
 
+    def excess(self, dtype: Any) -> "WeightFormat | None":
+        """If the decoder clamps large scales, a format that decodes to what each value must then be multiplied by."""
+        return None
+
+    def has_excess(self, addresses: Sequence[Int32], size: int) -> Any:
+        """By a whole warp: whether any of its threads' `size` scale bytes at these addresses may be clamped."""
+        raise NotImplementedError
+
     def in_order(self, pairs: Sequence[Uint32]) -> list[Uint32]:
         """Eight neighbouring values of x, paired as the weight's are."""
         return list(pairs)

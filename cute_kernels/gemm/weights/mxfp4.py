@@ -1,6 +1,12 @@
-"""An E8M0 scale for 32 codes. It can take a 16-bit float's whole range, so the codes get their true size first."""
+"""An E8M0 scale for 32 codes, which can take a 16-bit float's whole range.
+
+In fp16 the codes get their true size first. In bf16 a scale of up to 2 makes up for their smallness too, which saves a
+multiplication. A warp that meets a larger one multiplies by the excess afterwards, so both ways are exact.
+"""
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +25,14 @@ from cute_kernels.gemm.weights.format import Plane
 from cute_kernels.gemm.weights.fp4 import TABLE_ENTRIES, Fp4Format
 from cute_kernels.runtime.device import Architecture
 
-# The bits of 2^126 and of 2^14.
-_BOOSTS = {cutlass.BFloat16: 0x7E80, cutlass.Float16: 0x7400}
+# The bits of 2^14 in fp16. Then pairs in bf16: of 2, of a half, and what adds 126 to an exponent.
+_FP16_BOOST, _TWO, _HALF, _BOOST = 0x7400, 0x40004000, 0x3F003F00, 0x3F003F00
 # In E4M3 a row's largest scale counts as 2^6, and takes the table's last entry.
 _TOP_EXPONENT, _TOP_ENTRY = 6, TABLE_ENTRIES - 1
+
+
+def _as_exponents(two_bytes: Uint32) -> Uint32:
+    return ptx.permute_bytes(two_bytes, Uint32(0), 0x4140) << 7
 
 
 @dataclass(frozen=True)
@@ -33,12 +43,19 @@ class Mxfp4(Fp4Format):
     def scales(self, two_bytes: Uint32, dtype: Any, architecture: Architecture) -> Uint32:
         if dtype is cutlass.Float16:
             return ptx.pack_pair(decode_e8m0(two_bytes & 0xFF), decode_e8m0(two_bytes >> 8 & 0xFF), dtype)
-        # As exponents, the bytes 0 and 255 are zero and infinity, where they should be 2^-127 and NaN.
-        scales = ptx.larger_pairs(ptx.permute_bytes(two_bytes, Uint32(0), 0x4140) << 7, Uint32(0x400040), dtype)
-        return ptx.fma_pairs(scales, Uint32(0), scales, dtype)
+        return ptx.smaller_pairs(_as_exponents(two_bytes), Uint32(_TWO), dtype) + _BOOST
 
     def scaled(self, pair: Uint32, scales: Uint32, half: int, dtype: Any) -> Uint32:
-        return ptx.scale_pair(ptx.scale_pair(pair, Uint32(_BOOSTS[dtype]), 0, dtype), scales, half, dtype)
+        if dtype is cutlass.Float16:
+            pair = ptx.scale_pair(pair, Uint32(_FP16_BOOST), 0, dtype)
+        return ptx.scale_pair(pair, scales, half, dtype)
+
+    def excess(self, dtype: Any) -> Fp4Format | None:
+        return _Excess() if dtype is cutlass.BFloat16 else None
+
+    def has_excess(self, addresses: Sequence[Int32], size: int) -> Any:
+        found = pairwise(operator.or_, [ptx.load_shared(each, size)[0] for each in addresses])
+        return cute.arch.vote_any_sync(found & 0x8080 != 0)
 
     def fp8_scale(self, entry: Uint32) -> Float32:
         exponent = Int32(entry) + (127 + _TOP_EXPONENT - _TOP_ENTRY)
@@ -56,3 +73,16 @@ class Mxfp4(Fp4Format):
         for distance in (1, 2):
             largest = cutlass.max(largest, cute.arch.shuffle_sync_bfly(largest, distance))
         return _TOP_ENTRY - largest, ptx.multiply(decode_e8m0(Uint32(largest)), 2.0**-_TOP_EXPONENT)
+
+
+@dataclass(frozen=True)
+class _Excess(Mxfp4):
+    def scales(self, two_bytes: Uint32, dtype: Any, architecture: Architecture) -> Uint32:
+        scales = ptx.multiply_pairs(
+            ptx.larger_pairs(_as_exponents(two_bytes), Uint32(_TWO), dtype), Uint32(_HALF), dtype
+        )
+        # As an exponent the byte 255 is infinity, where it should be NaN.
+        return ptx.fma_pairs(scales, Uint32(0), scales, dtype)
+
+    def scaled(self, pair: Uint32, scales: Uint32, half: int, dtype: Any) -> Uint32:
+        return ptx.permute_bytes(scales, scales, 0x1010 + 0x2222 * half)
