@@ -68,7 +68,11 @@ def test_autocast_widens_a_mixed_pair(name, given, widened, device):
 
 @pytest.mark.parametrize(
     "name, dtype",
-    [*((name, FP32) for name in MUTATED if name != "decode_attention"), ("swiglu", FP64), ("decode_attention", FP64)],
+    [
+        *((name, FP32) for name in MUTATED if name != "decode_attention" and name[0] != "_"),
+        ("swiglu", FP64),
+        ("decode_attention", FP64),
+    ],
 )
 def test_autocast_casts_neither_fp64_nor_what_is_changed_in_place(name, dtype, device):
     (first, *rest), kwargs = make_inputs(name, device)

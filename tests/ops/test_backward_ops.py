@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from paths import NORM_BACKWARD_PATHS, NORMALIZE_PATHS, QK_NORM_ROPE_PATHS
-from samples import BACKWARD_OPS, WIDTH, make_inputs, shape_for
+from samples import BACKWARD_OPS, MUTATED, WIDTH, make_inputs, shape_for
 from tensors import BF16, FP16, FP32, dense, every_other, gapped, lay_out, misaligned, permuted, sliced
 from verify import assert_allocates_no_copy, assert_same_bits, run, verify
 
@@ -51,7 +51,8 @@ def test_every_input_in_a_layout(name, layout, device):
 def test_each_input_with_strides_of_its_own(name, device):
     args, kwargs = make_inputs(name, device)
     for i, arg in enumerate(args):
-        for changed in (sliced(arg), permuted(arg), arg[:1].expand_as(arg), arg[..., :1].expand_as(arg)):
+        expanded = () if i in MUTATED.get(name, ()) else (arg[:1].expand_as(arg), arg[..., :1].expand_as(arg))
+        for changed in (sliced(arg), permuted(arg), *expanded):
             verify(name, (*args[:i], changed, *args[i + 1 :]), kwargs)
 
 

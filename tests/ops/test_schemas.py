@@ -73,7 +73,8 @@ blockops::_apply_rope_backward(Tensor q, Tensor k, Tensor positions, float base=
 blockops::_apply_rope_table_backward(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? positions=None, *, bool interleaved) -> (Tensor, Tensor)
 blockops::_qk_norm_rope_backward(Tensor grad_q, Tensor grad_k, Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, Tensor? positions, float eps, *, bool interleaved, float weight_offset) -> (Tensor, Tensor, Tensor, Tensor)
 blockops::_softmax_statistics(Tensor x) -> (Tensor, Tensor)
-blockops::_cross_entropy_backward(Tensor x, Tensor grad, Tensor labels, Tensor maxima, Tensor sums) -> Tensor""",
+blockops::_cross_entropy_backward(Tensor x, Tensor grad, Tensor labels, Tensor maxima, Tensor sums) -> Tensor
+blockops::_cross_entropy_backward_inplace(Tensor(a!) x, Tensor grad, Tensor labels, Tensor maxima, Tensor sums) -> ()""",
     )
 
 

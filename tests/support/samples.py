@@ -35,7 +35,7 @@ ROPES = COMPUTED_ROPES + TABLE_ROPES
 NORMALIZERS = ["lp_normalize", "l2_normalize_faithful"]
 POOLS = ["global_avg_pool", "global_max_pool", "global_lp_pool"]
 HEAD_OPS = [*ROPES, "qk_norm_rope", "_apply_rope_backward", "_apply_rope_table_backward", "_qk_norm_rope_backward"]
-LOSS_OPS = ["_softmax_statistics", "_cross_entropy_backward"]
+LOSS_OPS = ["_softmax_statistics", "_cross_entropy_backward", "_cross_entropy_backward_inplace"]
 PACKED_PRODUCTS = ["nvfp4_linear", "mxfp4_linear", "fp8_weight_linear"]
 PRODUCERS = ["rms_norm", "fused_add_rms_norm", "swiglu"]
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8"]
@@ -54,6 +54,7 @@ _SPARED = set(FUSED[3:]) - {"rms_norm_mxfp4", "swiglu_mxfp8", "fused_add_rms_nor
 
 # The positions of the arguments that an op overwrites.
 MUTATED = {
+    "_cross_entropy_backward_inplace": (0,),
     "fused_add_rms_norm_inplace": (1,),
     "apply_rope_inplace": (0, 1),
     "apply_rope_table_inplace": (0, 1),

@@ -261,6 +261,7 @@ def _check_cross_entropy_backward(results, x, grad, labels, maxima, sums):
 _BACKWARD_CHECKS = {
     "_softmax_statistics": _check_softmax_statistics,
     "_cross_entropy_backward": _check_cross_entropy_backward,
+    "_cross_entropy_backward_inplace": _check_cross_entropy_backward,
     "_rms_norm_backward": _check_norm_backward,
     "_swiglu_backward": functools.partial(_check_gated_backward, oracles.swiglu),
     "_geglu_backward": functools.partial(_check_gated_backward, oracles.geglu),

@@ -123,7 +123,7 @@ def test_no_counted_token(options, shape, device):
 
 @pytest.mark.parametrize("capturing", [False, True])
 def test_ignored_tokens_may_hold_anything(capturing, monkeypatch):
-    monkeypatch.setattr(loss_chunks, "_is_capturing", lambda _: capturing)
+    monkeypatch.setattr(loss_chunks, "is_capturing", lambda _: capturing)
 
     def with_nan(x, weight, labels, bias, **options):
         return linear_cross_entropy(x.masked_fill(labels[..., None] == -100, math.nan), weight, labels, bias, **options)

@@ -41,6 +41,8 @@ def patch(model: Model, *, generate: bool = True, fused_loss: bool = False) -> M
     for verdict in verdicts:
         _carry_out(verdict)
     for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            vars(module)[patched.IN_PATCHED_MODEL] = True
         if _has_stock_causal_loss(module):
             module.loss_function = causal_lm_loss  # type: ignore[assignment]
         # The class with the fused loss derives from the one with the loop.

@@ -16,6 +16,8 @@ from torch_blockops.models.recognition.rewiring import REWIRINGS
 from torch_blockops.models.recognition.tables import TABLES
 from torch_blockops.tracing.code import copy_of
 
+# An attribute of a patched model's linear layers, for the adapters that wrap them.
+IN_PATCHED_MODEL = "_blockops_in_patched_model"
 _MEMORIES: dict[str, Any] = {"norm": NORMS, "attention": ATTENTIONS, "rewired": REWIRINGS}
 
 

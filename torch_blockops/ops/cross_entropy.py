@@ -1,4 +1,4 @@
-"""The two internal ops behind a patched model's loss. Logits are `[..., V]`, and the other tensors `[..., 1]`."""
+"""The internal ops behind a patched model's loss. Logits are `[..., V]`, and the other tensors `[..., 1]`."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_blockops import gpu
 from torch_blockops.ops import checks
 from torch_blockops.ops.registry import Call, Derivative, Outputs, define
-from torch_blockops.ops.rowwise import KernelStage, Producer, RowwiseCall
+from torch_blockops.ops.rowwise import Encoder, KernelStage, Producer, RowwiseCall
 from torch_blockops.reference import cross_entropy as reference
 
 
@@ -51,9 +51,29 @@ class _Gradient(Producer):
         return ("cross_entropy_gradient",), (self.lead, *self.by_row.values()), ()
 
 
+class _GradientInPlace(Call):
+    def __init__(self, op: str, x: Tensor, *by_row: Tensor) -> None:
+        self.gradient, self.x, self.device, self.dtype = _Gradient(op, x, *by_row), x, x.device, x.dtype
+        checks.writable(op, "x", x)
+
+    def allocate(self) -> None:
+        return None
+
+    def reference(self) -> None:
+        self.x.copy_(self.gradient.reference()[0])
+
+    def launch(self, outputs: None) -> Any:
+        return gpu.kernels.rowwise.launch(self.gradient.kernel(), Encoder().kernel(self.x))
+
+
 define("_softmax_statistics(Tensor x) -> (Tensor, Tensor)", _SoftmaxStatistics, derivative=Derivative.ZERO)
 define(
     "_cross_entropy_backward(Tensor x, Tensor grad, Tensor labels, Tensor maxima, Tensor sums) -> Tensor",
     lambda *args: RowwiseCall(_Gradient(*args)),
     derivative=Derivative.UNNEEDED,
+)
+define(
+    "_cross_entropy_backward_inplace(Tensor(a!) x, Tensor grad, Tensor labels, Tensor maxima, Tensor sums) -> ()",
+    _GradientInPlace,
+    out_of_place="_cross_entropy_backward",
 )

@@ -1,6 +1,7 @@
 """The choice of FP8 activations, which is an attribute of the layers and no part of a checkpoint."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch.nn import Module
 
@@ -23,6 +24,7 @@ def set_activations(
     skip: Iterable[str] = (),
 ) -> None:
     """For the layers and the experts of this kind in the decoder. The head's input stays as it is."""
+    layer: Any
     for layer in in_decoder(caller, model, list(skip)).values():
         if issubclass(layer.down_proj.layer_class if isinstance(layer, QuantizedExperts) else type(layer), kind):
             layer.activations = activations

@@ -61,7 +61,10 @@ class Loss(torch.autograd.Function):
             grads = [(each * grad[None]).to(each.dtype) for each in ctx.saved_tensors]
         elif ctx.grads is not None:
             # The weight's gradient is too large to copy, so it is given away. Under `retain_graph` it is made again.
-            grads, ctx.grads = [each.mul_(grad[None]) for each in ctx.grads], None
+            grads, ctx.grads = ctx.grads, None
+            # To wait for the factor, which is usually 1, takes less time than a pass over that gradient.
+            if not ctx.wanted[1] or loss_chunks.is_capturing(grad) or grad != 1:
+                grads = [each.mul_(grad[None]) for each in grads]
         else:
             x, weight, bias, labels, divisor = ctx.saved_tensors
             shares = grad if divisor is None else (grad / divisor).expand(labels.shape)

@@ -1,10 +1,10 @@
 """Importing this lets PEFT's stock calls add LoRA to quantized layers, and merge it. It follows the import of PEFT.
 
-PEFT has no registry that its saved adapters consult, so a few of its methods are wrapped. On a model without quantized
-layers, each wrapper only calls the method.
+PEFT has no registry that its saved adapters consult, so a few of its methods are wrapped. On a model that is neither
+quantized nor patched, each wrapper only calls the method.
 """
 
-from torch_blockops.interop.peft import _compat, injection, merging
+from torch_blockops.interop.peft import _compat, fusing, injection, merging
 
 _compat.wrap_methods(
     inject=injection.inject,
@@ -14,3 +14,5 @@ _compat.wrap_methods(
     merge_layer=merging.merge_layer,
     unmerge_layer=merging.unmerge_layer,
 )
+if _compat.has_known_forward():
+    _compat.wrap_methods(forward=fusing.forward)

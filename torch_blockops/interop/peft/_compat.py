@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torch_blockops._compat import MissingPrivateName
+from torch_blockops.models.originals import has_original_forward
 
 
 def _find(path: str) -> Any:
@@ -27,10 +28,21 @@ _METHODS = {
     "place_adapter": (_LORA_LINEAR, "_move_adapter_to_device_of_base_layer"),
     "merge_layer": (_LORA_LINEAR, "merge"),
     "unmerge_layer": (_LORA_LINEAR, "unmerge"),
+    "forward": (_LORA_LINEAR, "forward"),
+}
+# All that its `forward` reads. A new name may be a new option, which `fusing.py` would ignore.
+_KNOWN_NAMES = {
+    *("_check_forward_args", "pop", "VARIANT_KWARG_KEYS", "disable_adapters", "merged", "unmerge", "base_layer"),
+    *("_mixed_batch_forward", "dtype", "lora_A", "keys", "active_adapters", "lora_B", "lora_dropout", "scaling"),
+    *("_cast_input_dtype", "weight", "lora_variant", "forward", "to"),
 }
 
 LoraLinear = _find(_LORA_LINEAR)
 _with_all_linear_resolved = _find("peft.tuners.tuners_utils:_maybe_include_all_linear_layers")
+
+
+def has_known_forward() -> bool:
+    return has_original_forward(LoraLinear) and set(LoraLinear.forward.__code__.co_names) == _KNOWN_NAMES
 
 
 def wrap_methods(**wrappers: Callable[..., Any]) -> None:
