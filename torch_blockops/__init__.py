@@ -18,11 +18,14 @@ from torch_blockops.functional.fp8 import (
     fp8_linear,
     fp8_weight_linear,
     fused_add_rms_norm_fp8,
+    fused_add_rms_norm_fp8_dual,
     quantize_fp8,
     quantize_fp8_dual,
     quantize_fp8_transposed,
     rms_norm_fp8,
+    rms_norm_fp8_dual,
     swiglu_fp8,
+    swiglu_fp8_dual,
 )
 from torch_blockops.functional.fused_linear import fused_linear
 from torch_blockops.functional.gated_delta import decode_gated_delta
@@ -87,6 +90,7 @@ __all__ = [
     "fp8_weight_linear",
     "fused_add_rms_norm",
     "fused_add_rms_norm_fp8",
+    "fused_add_rms_norm_fp8_dual",
     "fused_add_rms_norm_inplace",
     "fused_add_rms_norm_mxfp4",
     "fused_add_rms_norm_mxfp8",
@@ -116,6 +120,7 @@ __all__ = [
     "quantize_nvfp4",
     "rms_norm",
     "rms_norm_fp8",
+    "rms_norm_fp8_dual",
     "rms_norm_mxfp4",
     "rms_norm_mxfp8",
     "rms_norm_nvfp4",
@@ -124,6 +129,7 @@ __all__ = [
     "sweep_fp4",
     "swiglu",
     "swiglu_fp8",
+    "swiglu_fp8_dual",
     "swiglu_mxfp4",
     "swiglu_mxfp8",
     "swiglu_nvfp4",

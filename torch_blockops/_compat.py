@@ -87,7 +87,7 @@ def never_traced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
+def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.assume_constant_result`, which would import Dynamo. Without the mark, Dynamo traces into it."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

@@ -94,20 +94,30 @@ def _quantize_nvfp4_mse() -> Case:
     return replace(_quantize(form, scale_rule="mse"), squared_error=squared_error)
 
 
-def _quantize_fp8_transposed(form: FP8, dual: bool) -> Case:
-    def matrices(x: Tensor) -> Tensors:
-        return (x, x.t()) if dual else (x.t(),)
+def _quantize_fp8_transposed(form: FP8, dual: bool, producer: Producer = _TILES) -> Case:
+    def produce(first_step: Function, inputs: Tensors) -> tuple[Tensors, Tensors]:
+        """The matrices to quantize, and the producer's other outputs."""
+        y, *rest = checks.as_tuple(first_step(*inputs))
+        return (y, y.t()) if dual else (y.t(),), tuple(rest)
 
-    def formula(x: Tensor) -> Tensors:
-        return tuple(output for matrix in matrices(x) for output in form.encode(matrix))
+    def quantizing(first_step: Function) -> Function:
+        def formula(*inputs: Tensor) -> Tensors:
+            matrices, rest = produce(first_step, inputs)
+            return *(output for matrix in matrices for output in form.encode(matrix)), *rest
+
+        return formula
 
     def check(outputs: Tensors, inputs: Tensors) -> None:
-        for data, scales, matrix in zip(outputs[::2], outputs[1::2], matrices(*inputs), strict=True):
-            checks.check_quantized(form, data, scales, matrix)
+        matrices, rest = produce(producer.formula, inputs)
+        for place, matrix in enumerate(matrices):
+            checks.check_quantized(form, outputs[2 * place], outputs[2 * place + 1], matrix)
+        checks.check_floats(outputs[2 * len(matrices) :], rest)
 
-    op = ours("quantize_fp8_dual" if dual else "quantize_fp8_transposed", lambda op, x: op(x, **form.options))
-    libraries = peers.fp8_transposed(dual) if form.column else []
-    return Case(make.whole_tiles, formula, [op], [*libraries, *pytorch(formula)], check=check)
+    name, formula = f"{producer.name}_fp8_{'dual' if dual else 'transposed'}", quantizing(producer.formula)
+    op = ours(name, lambda op, *inputs: op(*producer.arguments(*inputs), **form.options))
+    libraries = peers.fp8_transposed(dual) if form.column and producer is _TILES else []
+    rivals = [*libraries, *pytorch(formula, quantizing(producer.eager))]
+    return Case(lambda tokens: producer.inputs(tokens + -tokens % 128), formula, [op], rivals, check=check)
 
 
 def _dequantize(form: Format, producer: Producer = _PLAIN) -> Case:
@@ -213,6 +223,7 @@ CASES = [
     _quantize(_FP8_COLUMN, _NORM),
     _quantize(_FP8_COLUMN, _ADD_NORM, peers.add_rms_norm_fp8()),
     _quantize(_FP8_COLUMN, _SWIGLU),
+    *(_quantize_fp8_transposed(_FP8_COLUMN, True, producer) for producer in (_NORM, _ADD_NORM, _SWIGLU)),
     *(
         _variant("by-row", _quantize(FP8(whole_rows=True), producer), only_at=())
         for producer in (_PLAIN, _NORM, _ADD_NORM, _SWIGLU)

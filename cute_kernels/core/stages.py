@@ -54,6 +54,19 @@ class Producer(Stage):
         raise NotImplementedError
 
 
+class SpanProducer(Producer):
+    """It needs nothing of a row but the span that it makes, so a kernel may start several rows' loads at once."""
+
+    def load(self, lane: Lane, *arguments: Any) -> Any:
+        raise NotImplementedError
+
+    def compute(self, loaded: Any, dtype: Any) -> Sequence[cute.Tensor]:
+        raise NotImplementedError
+
+    def produce(self, lane: Lane, emit: Emit, dtype: Any, *arguments: Any) -> None:
+        emit(lane, self.compute(self.load(lane, *arguments), dtype))
+
+
 class Encoder(Stage):
     # How many neighbouring values one thread must hold, or None for any number.
     chunk: ClassVar[int | None] = None

@@ -111,25 +111,36 @@ class _Plan(NamedTuple):
 def _plan(
     producer_name: tuple[Any, ...], encoder_name: tuple[Any, ...], geometries: tuple[Any, ...], device_index: int
 ) -> _Plan:
-    producer = _PRODUCERS[producer_name[0]](*producer_name[1:])
+    producer = producer_named(producer_name)
     encoder = _ENCODERS[encoder_name[0]](*encoder_name[1:])
     roles, shape = producer.roles() + encoder.roles(), geometries[0][1] or (1,)
     if 0 in shape:
         return _Plan(None)
     if to_copy := [(i, role) for i, role in enumerate(roles) if geometries[i] and not role.accepts(geometries[i])]:
         return _Plan(None, to_copy=to_copy)
+    kernel, arguments = plan_kernel(producer, encoder, geometries, device.architecture(device_index))
+    return _Plan(cache.load(kernel), arguments)
 
+
+def producer_named(name: tuple[Any, ...]) -> Producer:
+    return _PRODUCERS[name[0]](*name[1:])
+
+
+def plan_kernel(
+    producer: Producer, encoder: Encoder, geometries: Sequence[Any], architecture: device.Architecture
+) -> tuple[RowKernel, list[int]]:
+    """For tensors that suit their roles. Return the kernel, and its arguments between the addresses and the scalars."""
+    shape = geometries[0][1] or (1,)
     dtype = geometries[len(producer.roles()) if producer.decodes else 0][0]
     width, few = shape[-1] * producer.packing, math.prod(shape) * producer.packing < occupancy.FEW_VALUES
-    architecture = device.architecture(device_index)
     if reduction := producer.reduction(geometries):
         schedule = tuning.reduction(width, reduction, encoder, few, architecture)
     elif encoder.reduces:
         schedule = tuning.whole_rows(width, dtype.itemsize, len(producer.roles()), encoder, few)
     else:
         schedule = tuning.elementwise(width, VECTOR_BYTES // dtype.itemsize, encoder, producer.decodes, few)
-    operands, arguments = RowOperands.plan(geometries, roles)
-    return _Plan(cache.load(RowKernel(architecture, producer, encoder, dtype, operands, schedule)), arguments)
+    operands, arguments = RowOperands.plan(geometries, producer.roles() + encoder.roles())
+    return RowKernel(architecture, producer, encoder, dtype, operands, schedule), arguments
 
 
 def launch(producer: StageCall, encoder: StageCall) -> device.Launch | None:

@@ -6,6 +6,7 @@ import torch._functorch.config
 import torch._inductor.config
 from samples import (
     CORE_OPS,
+    FUSED_DUALS,
     HEAD_OPS,
     MUTATED,
     NVFP4_QUANTIZERS,
@@ -77,7 +78,7 @@ def test_the_number_of_rows_causes_no_recompile(name, options, device):
         assert_compiled_call_equals_eager(compiled, name, *make_inputs(name, device, shape_for(name, rows), **options))
         counts.append(backend.frame_count)
     # Where blocks span rows, the scales have a dimension of size 1 up to 128 rows: one of Dynamo's own cases.
-    spans_rows = name in TRANSPOSING or options.get("block") == "128x128"
+    spans_rows = name in TRANSPOSING + FUSED_DUALS or options.get("block") == "128x128"
     assert 0 < counts[0] == counts[5] <= counts[6] == counts[-1] <= counts[0] + spans_rows
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from paths import POOL_PATHS, QK_NORM_ROPE_PATHS
-from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, SAMPLES, TRANSPOSING, make_inputs, shape_for
+from samples import BACKWARD_OPS, CORE_OPS, FUSED_DUALS, KERNEL_OPS, SAMPLES, TRANSPOSING, make_inputs, shape_for
 
 pytest.importorskip("cutlass")
 
@@ -21,7 +21,9 @@ def test_every_sample_builds_for_hopper(name, assert_builds):
     assert_builds({kernel for sample in SAMPLES[name] for kernel in kernels_of(name, *sample.make("cpu"))})
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "fused_add_rms_norm_inplace", "fused_add_rms_norm_nvfp4", "rms_norm_fp8"])
+@pytest.mark.parametrize(
+    "name", ["rms_norm", "fused_add_rms_norm_inplace", "fused_add_rms_norm_nvfp4", "rms_norm_fp8", "rms_norm_fp8_dual"]
+)
 def test_a_row_too_wide_for_registers_builds(name, assert_builds):
     assert_builds(kernels_of(name, *make_inputs(name, "cpu", (2, 131072))))
 
@@ -51,8 +53,9 @@ def test_builds_for_other_architectures(name, capability, assert_builds):
     assert_builds(kernels_of(name, *SAMPLES[name][0].make("cpu"), capability))
 
 
-def test_many_row_scales_take_a_second_kernel_that_builds(assert_builds):
-    kernels = kernels_of("quantize_fp8_dual", [torch.empty(8192, 4096, dtype=torch.bfloat16)], {})
+@pytest.mark.parametrize("name, inputs", [("quantize_fp8_dual", 1), ("swiglu_fp8_dual", 2)])
+def test_many_row_scales_take_a_second_kernel_that_builds(name, inputs, assert_builds):
+    kernels = kernels_of(name, [torch.empty(8192, 4096, dtype=torch.bfloat16)] * inputs, {})
     assert len(kernels) == 2
     assert_builds(kernels)
 
@@ -67,7 +70,8 @@ def test_the_number_of_rows_picks_among_a_few_kernels(name):
     counts = [*range(1, 301), 2048, 16411]
     calls = (make_inputs(name, "cpu", shape_for(name, rows)) for rows in counts)
     # Rows become the width of a transposed output, whose stores follow their count modulo 4 and 16.
-    most = 4 if name in TRANSPOSING + WEIGHT_GRADIENTS else 2
+    most = 4 if name in TRANSPOSING + FUSED_DUALS + WEIGHT_GRADIENTS else 2
+    most += 2 * name.endswith("norm_fp8_dual")  # the row kernel's
     assert 1 <= len({kernel for call in calls for kernel in kernels_of(name, *call)}) <= most
 
 

@@ -210,6 +210,7 @@ def test_launches_our_kernel_and_nothing_else(name, tmp_path):
     assert [kernel for kernel in launched if "blockops" not in kernel] == []
     # A reduction over all rows may take a second pass, and q's and k's weights have one each.
     passes = {"nvfp4_global_scale": 2, "_rms_norm_backward": 2, "_qk_norm_rope_backward": 3}.get(name, 1)
+    passes += name.endswith("norm_fp8_dual")  # the transpose's
     assert len(calls) <= len(launched) <= len(calls) * passes
 
 

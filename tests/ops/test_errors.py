@@ -10,6 +10,7 @@ from samples import (
     COMPUTED_ROPES,
     FP8_FUSED,
     FUSED,
+    FUSED_DUALS,
     MUTATED,
     MX_QUANTIZERS,
     NORMALIZERS,
@@ -27,13 +28,14 @@ from tensors import E4M3, E5M2, FP16, FP32, map_tensors, tensors_in
 from torch._subclasses.fake_tensor import FakeTensorMode
 from verify import assert_same_bits, op, snapshot
 
-ALL_NORMS = [*NORMS, *(name for name in FUSED if "norm" in name)]
+ALL_NORMS = [*NORMS, *(name for name in FUSED + FUSED_DUALS if "norm" in name)]
 ADD_NORMS = [name for name in ALL_NORMS if "add" in name]
 SWIGLUS = [name for name in OPS if name.startswith(("swiglu", "geglu"))]
 DECODER, QK, PRODUCT = ["dequantize_nvfp4"], ["qk_norm_rope"], ["nvfp4_linear", "mxfp4_linear"]
 ROW_BACKWARDS = ["_rms_norm_backward", "_swiglu_backward", "_geglu_backward", "_lp_normalize_backward"]
 MX_DECODERS = ["dequantize_mxfp4", "dequantize_mxfp8"]
 FP8_PLAIN = ["quantize_fp8", *TRANSPOSING]
+FP8_PRODUCED = FP8_FUSED + FUSED_DUALS
 FP8_DECODER, BLOCK_DECODER, LINEAR = ["dequantize_fp8"], ["dequantize_block_scaled"], ["fp8_linear"]
 ONE_TENSOR = ["quantize_mxfp4", "quantize_mxfp8", *FP8_PLAIN, "quantize_block_scaled"]
 FUSED_PRODUCT, ATTENTION, SAMPLER = ["fused_linear"], ["decode_attention"], ["sample_tokens"]
@@ -169,13 +171,15 @@ CASES = [
     *case(OTHER_DECODERS, "scales-dtype", TypeError, {"scales": cast(FP16)}),
     *case(OTHER_DECODERS + LINEAR, "dtype-int", TypeError, {"dtype": torch.int32}),
     *case(FP8_PLAIN + FP8_DECODER, "block", ValueError, {"block": "128x1"}),
-    *case(FP8_PLAIN + FP8_FUSED + FP8_DECODER, "layout-swizzled", ValueError, {"scale_layout": "swizzled"}),
-    *case(FP8_PLAIN + FP8_FUSED + FP8_DECODER, "format", ValueError, {"scale_format": "e8m0"}),
-    *case(FP8_PLAIN + FP8_FUSED, "dtype-fp16", TypeError, {"dtype": FP16}),
-    *case(FP8_PLAIN + FP8_FUSED, "dtype-fnuz", TypeError, {"dtype": torch.float8_e4m3fnuz}),
+    *case(FP8_PLAIN + FP8_PRODUCED + FP8_DECODER, "layout-swizzled", ValueError, {"scale_layout": "swizzled"}),
+    *case(FP8_PLAIN + FP8_PRODUCED + FP8_DECODER, "format", ValueError, {"scale_format": "e8m0"}),
+    *case(FP8_PLAIN + FP8_PRODUCED, "dtype-fp16", TypeError, {"dtype": FP16}),
+    *case(FP8_PLAIN + FP8_PRODUCED, "dtype-fnuz", TypeError, {"dtype": torch.float8_e4m3fnuz}),
     *(c for eps in (-1e-4, math.nan, 1e39) for c in case(FP8_PLAIN, f"eps-{eps}", ValueError, {"eps": eps})),
-    *(c for eps in (-1e-4, math.inf) for c in case(FP8_FUSED, f"amax-{eps}", ValueError, {"amax_eps": eps})),
+    *(c for eps in (-1e-4, math.inf) for c in case(FP8_PRODUCED, f"amax-{eps}", ValueError, {"amax_eps": eps})),
     *case(TRANSPOSING, "vector", ValueError, {"x": zeros(WIDTH)}),
+    *case(FUSED_DUALS[:2], "vector", ValueError, {"x": zeros(WIDTH)}, shape=(WIDTH,)),
+    *case(FUSED_DUALS[2:], "vector", ValueError, {"gate": zeros(WIDTH)}, shape=(WIDTH,)),
     *case(["quantize_fp8"], "tiled-vector", ValueError, {"x": zeros(WIDTH)}, block="128x128"),
     *case(FP8_DECODER, "tiled-vector", ValueError, {"data": zeros(WIDTH), "scales": zeros(1)}, block="128x128"),
     *case(FP8_DECODER, "scales-row-as-tiles", ValueError, {"scales": zeros(2, 3, 1)}, block="128x128"),

@@ -301,11 +301,11 @@ def test_codes_and_scales_carry_no_gradient(name, device):
 
 
 @pytest.mark.parametrize("residual", [BF16, FP32])
-@pytest.mark.parametrize("name", [f"fused_add_rms_norm_{format}" for format in FORMATS])
+@pytest.mark.parametrize("name", [f"fused_add_rms_norm_{format}" for format in (*FORMATS, "fp8_dual")])
 def test_h_of_a_fused_quantizer_is_differentiable(name, residual, device):
     args = leaves(make_inputs(name, device, residual=residual)[0])
-    data, scales, h = getattr(torch_blockops, name)(*args)
-    assert not data.requires_grad and not scales.requires_grad
+    *quantized, h = getattr(torch_blockops, name)(*args)
+    assert not any(t.requires_grad for t in quantized)
     (grad,) = cotangents([h])
     expected = grad.to(BF16), grad, *map(torch.zeros_like, args[2:])
     assert_same_bits(torch.autograd.grad(h, args, grad, materialize_grads=True), expected)

@@ -70,6 +70,10 @@ CASES = [
     ("rms_norm_fp8", (301, 130), BF16, COLUMN | PACKED),
     ("fused_add_rms_norm_fp8", (3, 20001), FP16, dict(layout=misaligned, **COLUMN)),
     ("swiglu_fp8", (617, 3420), BF16, dict(layout=sliced, **PACKED)),
+    ("rms_norm_fp8_dual", (3, 131, 133), BF16, dict(layout=odd_stride, **COLUMN)),
+    ("fused_add_rms_norm_fp8_dual", (3, 20001), FP16, dict(layout=misaligned, residual=FP32, **COLUMN)),
+    ("swiglu_fp8_dual", (3, 131, 133), FP16, dict(layout=misaligned, **COLUMN)),
+    ("swiglu_fp8_dual", (617, 3420), BF16, dict(layout=sliced, **PACKED)),
     ("quantize_fp8", (2019, 1043), BF16, dict(block="row")),
     ("dequantize_fp8", (301, 1043), BF16, dict(block="row")),
     ("swiglu_fp8", (3, 40001), FP16, dict(block="row", layout=misaligned)),
@@ -128,8 +132,9 @@ def test_ragged(name, shape, dtype, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(8224, 4128), (3, 2080, 5408)])
-def test_dual_row_scales_that_a_second_launch_transposes(shape):
+@pytest.mark.parametrize("name", ["quantize_fp8_dual", "swiglu_fp8_dual"])
+def test_dual_row_scales_that_a_second_launch_transposes(name, shape):
     from cute_kernels.quantize.fp8_plan import MANY_VALUES
 
     assert math.prod(shape) >= MANY_VALUES
-    verify("quantize_fp8_dual", *make_inputs("quantize_fp8_dual", "cuda", shape, BF16))
+    verify(name, *make_inputs(name, "cuda", shape, BF16))

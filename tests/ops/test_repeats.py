@@ -5,6 +5,7 @@ from samples import (
     ALL_SAMPLES,
     BACKWARD_SAMPLES,
     BLOCK_SCALED,
+    FUSED_DUALS,
     MUTATED,
     POOLS,
     PRODUCTS,
@@ -49,7 +50,7 @@ def test_every_inplace_call_bumps_the_version(name, device):
         assert all(args[i]._version > version for i, version in zip(MUTATED[name], versions, strict=True))
 
 
-SPANNING_ROWS = ["nvfp4_global_scale", *TRANSPOSING, *BLOCK_SCALED, *POOLS, *PRODUCTS]
+SPANNING_ROWS = ["nvfp4_global_scale", *TRANSPOSING, *FUSED_DUALS, *BLOCK_SCALED, *POOLS, *PRODUCTS]
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,9 @@ blockops::swiglu_mxfp8(Tensor gate, Tensor up, *, str scale_layout="row", str sc
 blockops::rms_norm_fp8(Tensor x, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None, str block="1x128") -> (Tensor, Tensor)
 blockops::fused_add_rms_norm_fp8(Tensor x, Tensor residual, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None, str block="1x128") -> (Tensor, Tensor, Tensor)
 blockops::swiglu_fp8(Tensor gate, Tensor up, *, str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None, str block="1x128") -> (Tensor, Tensor)
+blockops::rms_norm_fp8_dual(Tensor x, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor, Tensor, Tensor)
+blockops::fused_add_rms_norm_fp8_dual(Tensor x, Tensor residual, Tensor? weight, float eps=9.9999999999999995e-07, *, float weight_offset=0., str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)
+blockops::swiglu_fp8_dual(Tensor gate, Tensor up, *, str scale_layout="row", str scale_format="fp32", float amax_eps=0., ScalarType? dtype=None) -> (Tensor, Tensor, Tensor, Tensor)
 blockops::lp_normalize(Tensor x, int p=2, int dim=-1, *, float eps=0.) -> Tensor
 blockops::l2_normalize_faithful(Tensor x, int dim=-1) -> Tensor
 blockops::global_avg_pool(Tensor x) -> Tensor

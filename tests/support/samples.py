@@ -45,12 +45,13 @@ NVFP4_QUANTIZERS = ["quantize_nvfp4", *NVFP4_FUSED]
 MX_QUANTIZERS = ["quantize_mxfp4", "quantize_mxfp8", *FUSED[3:9]]
 FP8_FUSED = FUSED[9:]
 TRANSPOSING = ["quantize_fp8_transposed", "quantize_fp8_dual"]
+FUSED_DUALS = [f"{name}_dual" for name in FP8_FUSED]
 BLOCK_SCALED = ["quantize_block_scaled", "dequantize_block_scaled"]
 # The quantizers whose rows are independent, and their decoders.
 QUANTIZERS = [*NVFP4_QUANTIZERS, *MX_QUANTIZERS, "quantize_fp8", *FP8_FUSED]
 DECODERS = [f"dequantize_{format}" for format in FORMATS]
 # Fused ops are composed, so slow tests take each producer and each of the later formats once.
-_SPARED = set(FUSED[3:]) - {"rms_norm_mxfp4", "swiglu_mxfp8", "fused_add_rms_norm_fp8"}
+_SPARED = {*FUSED[3:], "rms_norm_fp8_dual"} - {"rms_norm_mxfp4", "swiglu_mxfp8", "fused_add_rms_norm_fp8"}
 
 # The positions of the arguments that an op overwrites.
 MUTATED = {
@@ -405,12 +406,12 @@ _QK = _FEWEST | {
 }
 
 
-def _fused(producer, format):
+def _fused(producer, format, by_row=_BY_ROW):
     norm = {} if producer == "swiglu" else dict(weight=FP32, weight_offset=1.0, eps=1e-5)
     add = dict(residual=FP32) if producer == "fused_add_rms_norm" else {}
     own = dict(**_PACKED, amax_eps=3.0) if format == "fp8" else dict(**_SWIZZLED, scale_rule="rceil")
     usual = {"bf16": {}, "every-option": dict(dtype=FP16, **norm, **add, **own), "many-rows": _ROWS["many-rows"]}
-    return usual | _BY_ROW if format == "fp8" else usual
+    return usual | by_row if format == "fp8" else usual
 
 
 _OPTIONS = {
@@ -440,6 +441,7 @@ _OPTIONS = {
     "quantize_block_scaled": _FEW | _BLOCKS,
     "dequantize_block_scaled": _FEW | _BLOCKS,
     **{name: _fused(*name.rsplit("_", 1)) for name in FUSED[3:]},
+    **{f"{producer}_fp8_dual": _fused(producer, "fp8", by_row={}) for producer in PRODUCERS},
     "lp_normalize": _FEW | _INNER | {"l1-eps": dict(p=1, eps=100.0, layout=transposed)},
     "l2_normalize_faithful": _FEWEST | _INNER | {"empty": _ROWS["empty"]},
     "global_avg_pool": _POOL | {"many-rows": dict(shape=(43, 1001, 7, 7))},
@@ -566,7 +568,7 @@ CORE_OPS = [op for op in OPS if op not in _SPARED]
 PRODUCTS = ["fp8_linear", *PACKED_PRODUCTS, "w4a8_linear", "fused_linear", "experts_mlp"]
 # These share a row's work among blocks or warps, for which they may take scratch memory and further launches.
 SPLITTING_OPS = ["decode_attention", "decode_gated_delta", "sample_tokens", "sweep_fp4"]
-# One launch, which allocates nothing but the outputs.
+# One launch, which allocates nothing but the outputs. A norm before both FP8 layouts takes two, and a float a row.
 KERNEL_OPS = [op for op in OPS if op not in PRODUCTS + SPLITTING_OPS]
 # Their usual calls run kernels of ours alone.
 REPLAYED_OPS = [op for op in OPS if op != "fp8_linear"]

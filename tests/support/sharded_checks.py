@@ -66,6 +66,9 @@ CASES = [
     ("quantize_fp8_transposed", (6, 256), (1,), COLUMN),
     ("quantize_fp8_dual", (256, 130), (0,), {}),
     ("quantize_fp8_dual", (3, 130, 256), (0, 2), SQUARE),
+    ("swiglu_fp8_dual", (256, 256), (0, 1), {}),
+    ("rms_norm_fp8_dual", (3, 130, 128), (0,), {}),
+    ("fused_add_rms_norm_fp8_dual", (256, 130), (0,), {}),
     *[
         (f"{direction}_{format}", *case)
         for direction in ("quantize", "dequantize")
@@ -508,6 +511,22 @@ def fp8_training_under_fsdp2(mesh):
     split = parallelize_module(copy.deepcopy(twin), mesh, {"0.0": ColwiseParallel()})
     with pytest.raises(TypeError, match="weight is a DTensor"):
         split(x)
+
+
+@check
+def patched_fp8_training_under_fsdp2(mesh):
+    from tiny_models import LAYERS, counted_ops, tiny, token_ids
+
+    twin, ids = ops.fp8_training(ops.patch(tiny("llama"))), token_ids("cpu")
+    model = copy.deepcopy(twin)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    twin(ids, labels=ids).loss.backward()
+    with counted_ops() as counts:
+        loss = model(ids, labels=ids).loss
+    loss.backward()
+    assert [counts[f"{name}_fp8_dual"] for name in ("rms_norm", "fused_add_rms_norm", "swiglu")] == [LAYERS] * 3
+    assert_equal([t.grad for t in model.parameters()], [t.grad for t in twin.parameters()])
 
 
 def main(device, rank, folder, selected):

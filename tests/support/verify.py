@@ -1,6 +1,7 @@
 """Runs an op and holds its results to the promised accuracy."""
 
 import functools
+import re
 
 import decoding_oracles
 import expert_oracles
@@ -10,7 +11,7 @@ import gated_delta_oracle
 import oracles
 import sweep_oracle
 import torch
-from samples import FUSED, HEAD_OPS, MUTATED, NORMALIZERS, NORMS, PACKED_PRODUCTS, POOLS
+from samples import FUSED, FUSED_DUALS, HEAD_OPS, MUTATED, NORMALIZERS, NORMS, PACKED_PRODUCTS, POOLS
 from tensors import FP32, FP64, map_tensors, tensors_in
 
 import torch_blockops  # noqa: F401  (registers the ops)
@@ -94,7 +95,7 @@ def verify(name, args, kwargs):
     for index, result in enumerate(results[: len(results) - len(changed)]):
         assert result.device == args[0].device
         assert name in HEAD_OPS or result.is_contiguous() or (index % 2 and kwargs.get("scale_layout") == "column")
-    if name in FUSED:
+    if name in FUSED + FUSED_DUALS:
         _check_fused(name, results, args, kwargs)
     elif name == "qk_norm_rope":
         _check_qk_norm_rope(results, *args, **kwargs)
@@ -270,7 +271,7 @@ _BACKWARD_CHECKS = {
 
 def split_fused(name, args, kwargs):
     """A fused call as its producer's `(name, args, kwargs)` and the quantizer's, less its first argument."""
-    producer, format = name.rsplit("_", 1)
+    producer, format = re.fullmatch(r"(.*norm|swiglu)_(.*)", name).groups()
     count = len(args) - (format == "nvfp4")
     own = {key: value for key, value in kwargs.items() if key in ("eps", "weight_offset")}
     options = {key.removeprefix("amax_"): value for key, value in kwargs.items() if key not in own}

@@ -110,8 +110,8 @@ def test_a_model_keeps_its_state_and_nearly_its_gradients(is_patched, device):
     torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
     with counted_ops() as counts:
         loss, gradient = gradients(model, ids)
-    # Four inputs in a layer, and seven gradients of outputs.
-    assert (counts["fp8_linear"], counts["quantize_fp8_dual"]) == (21 * LAYERS, 11 * LAYERS)
+    # Seven gradients of outputs in a layer, and four inputs, three of which a patched one's producers quantize.
+    assert (counts["fp8_linear"], counts["quantize_fp8_dual"]) == (21 * LAYERS, (8 if is_patched else 11) * LAYERS)
     expected_loss, expected = gradients(stock, ids)
     assert relative_error(loss, expected_loss) < 0.01 and 0.01 < relative_error(gradient, expected) < 0.2
     assert torch.equal(gradients(pickle.loads(pickle.dumps(model)), ids)[0], loss)

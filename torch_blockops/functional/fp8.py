@@ -194,3 +194,85 @@ def swiglu_fp8(
         dtype=dtype,
         block=block,
     )
+
+
+def rms_norm_fp8_dual(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    scale_layout: str = "row",
+    scale_format: str = "fp32",
+    amax_eps: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the two pairs of `rms_norm` followed by `quantize_fp8_dual`, without storing the norm's output.
+
+    `amax_eps` is the `eps` of `quantize_fp8_dual`.
+    """
+    return call(
+        "rms_norm_fp8_dual",
+        x,
+        weight,
+        eps,
+        weight_offset=weight_offset,
+        scale_layout=scale_layout,
+        scale_format=scale_format,
+        amax_eps=amax_eps,
+        dtype=dtype,
+    )
+
+
+def fused_add_rms_norm_fp8_dual(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    scale_layout: str = "row",
+    scale_format: str = "fp32",
+    amax_eps: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return the two pairs of `fused_add_rms_norm` followed by `quantize_fp8_dual`, and then `h`.
+
+    The norm's output is not stored, and only `h` carries a gradient. `amax_eps` is the `eps` of `quantize_fp8_dual`.
+    """
+    return call(
+        "fused_add_rms_norm_fp8_dual",
+        x,
+        residual,
+        weight,
+        eps,
+        weight_offset=weight_offset,
+        scale_layout=scale_layout,
+        scale_format=scale_format,
+        amax_eps=amax_eps,
+        dtype=dtype,
+    )
+
+
+def swiglu_fp8_dual(
+    gate: Tensor,
+    up: Tensor,
+    *,
+    scale_layout: str = "row",
+    scale_format: str = "fp32",
+    amax_eps: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the two pairs of `swiglu` followed by `quantize_fp8_dual`, without storing the product.
+
+    `amax_eps` is the `eps` of `quantize_fp8_dual`.
+    """
+    return call(
+        "swiglu_fp8_dual",
+        gate,
+        up,
+        scale_layout=scale_layout,
+        scale_format=scale_format,
+        amax_eps=amax_eps,
+        dtype=dtype,
+    )

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from torch_blockops.functional.fp8 import fused_add_rms_norm_fp8, rms_norm_fp8, swiglu_fp8
 from torch_blockops.functional.norm import fused_add_rms_norm, rms_norm
-from torch_blockops.models.fp8_inputs import Reader, are_wanted, learns
+from torch_blockops.models.fp8_inputs import Reader, any_learns, are_wanted, learns, training_layers
 from torch_blockops.models.originals import is_watched
 from torch_blockops.models.recognition.gates import ACTIVATIONS, FORMULAS, OPS
 from torch_blockops.models.recognition.norms import Norm, known_norm
 from torch_blockops.nn.fp4_linear import Fp8Rows
+from torch_blockops.training import fp8_producers
 
 
 def _are_alike(first: Any, second: Any) -> bool:
@@ -44,8 +45,11 @@ def _fits(weight: Tensor | None, x: Tensor) -> bool:
 
 
 def norm_for(module: Any, x: Any, readers: Sequence[Reader]) -> Any:
-    if are_wanted(readers, x) and not is_watched(module) and (norm := known_norm(module)):
+    layers = training_layers(readers, x)
+    if (layers or are_wanted(readers, x)) and not is_watched(module) and (norm := known_norm(module)):
         weight, eps = norm.parts(module)
+        if _fits(weight, x) and layers:
+            return fp8_producers.rms_norm(x, weight, eps, norm.weight_offset, any_learns(layers))
         if _fits(weight, x) and not learns(weight):
             return Fp8Rows(*rms_norm_fp8(x, weight, eps, weight_offset=norm.weight_offset, block="row"), x.dtype)
     return module(x)
@@ -59,6 +63,8 @@ def gated(activation: Any, gate: Tensor, up: Tensor, readers: Sequence[Reader] =
         op = "" if is_watched(activation) else ACTIVATIONS.recall(activation, type(activation)) or ""
     if not (op and _are_alike(gate, up)):
         return activation(gate) * up
+    if op == "swiglu" and (layers := training_layers(readers, gate, up)):
+        return fp8_producers.swiglu(gate, up, any_learns(layers))
     if op == "swiglu" and are_wanted(readers, gate, up):
         return Fp8Rows(*swiglu_fp8(gate, up, block="row"), gate.dtype)
     return OPS[op](gate, up)
@@ -70,9 +76,11 @@ def add_norm(module: Any, x: Tensor, residual: Tensor, readers: Sequence[Reader]
         weight, eps = norm.parts(module)
         if _fits(weight, x):
             offset = norm.weight_offset
+            if layers := training_layers(readers, x, residual):
+                return fp8_producers.add_rms_norm(x, residual, weight, eps, offset, any_learns(layers))
             if not are_wanted(readers, x, residual, weight):
                 return fused_add_rms_norm(x, residual, weight, eps, weight_offset=offset)
             data, scales, total = fused_add_rms_norm_fp8(x, residual, weight, eps, weight_offset=offset, block="row")
             return Fp8Rows(data, scales, x.dtype), total
     total = residual + x
-    return module(total), total
+    return norm_for(module, total, readers), total

@@ -3,7 +3,8 @@
 import math
 import threading
 import weakref
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -72,22 +73,61 @@ class _LastInput(threading.local):
 _LAST_INPUT = _LastInput()
 
 
+@dataclass(frozen=True)
+class Fp8Input:
+    """Stands for an input that its producer has quantized. It is no tensor, so that any other use of it raises."""
+
+    # It has the input's shape and dtype, and takes its gradient, but holds no values.
+    link: Tensor
+    # What `_quantized` would return for the input's rows.
+    forms: tuple[Any, ...]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.link.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.link.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.link.device
+
+    def size(self, *dim: int) -> Any:
+        return self.link.size(*dim)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
 class FP8TrainingLinear(torch.nn.Linear):
     """What `fp8_training` turns a `torch.nn.Linear` into. Only its `forward` differs."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        weight, device = self.weight, "cuda" if input.is_cuda else "cpu"
+    # Until one is made, patched models need not look for them.
+    any_exists: ClassVar[bool] = False
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        FP8TrainingLinear.any_exists = True
+
+    def forward(self, input: Tensor | Fp8Input) -> Tensor:
+        x = input.link if isinstance(input, Fp8Input) else input
+        weight, device = self.weight, "cuda" if x.is_cuda else "cpu"
         if hasattr(weight, "device_mesh"):
             raise TypeError(
                 "blockops.fp8_training: a layer's weight is a DTensor; FSDP2 can shard it, but no other way"
             )
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
-        rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        rows = as_rows(x)
         learns = weight.requires_grad and torch.is_grad_enabled()
+        if isinstance(input, Fp8Input):
+            operands = input.forms if learns else (*input.forms[:2], None, None)
         # The compiler merges equal calls by itself, and an inference tensor does not show that it has changed.
-        if torch.compiler.is_compiling() or input.is_inference():
+        elif torch.compiler.is_compiling() or x.is_inference():
             operands = _quantized(rows, learns)
         else:
-            operands = _LAST_INPUT.quantized(self, input, rows, learns)
-        y = _Product.apply(rows, weight, dtype, *operands).view(*input.shape[:-1], self.out_features)
+            operands = _LAST_INPUT.quantized(self, x, rows, learns)
+        y = _Product.apply(rows, weight, dtype, *operands).view(*x.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias.to(dtype)

@@ -1,7 +1,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ def _checked_options(op: str, name: str, tensor: Tensor, block: str, scale_layou
 class Fp8(Encoder):
     format = FP8
     tensor_arguments = ()
-    keyword_arguments = (
+    keyword_arguments: ClassVar[tuple[str, ...]] = (
         'str scale_layout="row"',
         'str scale_format="fp32"',
         "float amax_eps=0.0",
@@ -74,37 +74,45 @@ class Fp8(Encoder):
         return (name, self.data_dtype, self.options.scale_layout, self.options.scale_format), outputs, (self.eps,)
 
 
-class _Matrices(Call):
-    """Quantizes x, its transpose or both, in tiles of 128 x 128."""
+class _Tiles(Fp8):
+    """Quantizes the rows, their transpose or both, in tiles of 128 x 128."""
 
-    def __init__(self, op: str, x: Tensor, encoder: Fp8, transposes: Sequence[bool]) -> None:
-        checks.has_matrices(op, "x", x)
-        self.x, self.encoder, self.transposes, self.device, self.dtype = x, encoder, transposes, x.device, x.dtype
+    def __init__(self, op: str, rows: Producer, transposes: Sequence[bool], **options: Any) -> None:
+        super().__init__(op, rows, blocks=_TILED_BLOCKS, **options)
+        checks.has_matrices(op, rows.lead_name, rows.lead)
+        self.transposes = transposes
 
-    def allocate(self) -> tuple[Tensor, ...]:
-        *batch, rows, width = self.x.shape
-        shapes = [(*batch, width, rows) if transposed else self.x.shape for transposed in self.transposes]
-        return tuple(tensor for shape in shapes for tensor in self.encoder.allocate_for(self.x, shape))
+    def allocate(self, rows: Producer) -> tuple[Tensor, ...]:
+        *batch, height, width = rows.shape
+        shapes = [(*batch, width, height) if transposed else rows.shape for transposed in self.transposes]
+        return tuple(tensor for shape in shapes for tensor in self.allocate_for(rows.lead, shape))
 
-    def reference(self) -> tuple[Tensor, ...]:
-        sources = [self.x.mT if transposed else self.x for transposed in self.transposes]
-        return tuple(tensor for source in sources for tensor in self.encoder.reference(source))
+    def reference(self, rows: Tensor) -> tuple[Tensor, ...]:
+        sources = [rows.mT if transposed else rows for transposed in self.transposes]
+        return tuple(tensor for source in sources for tensor in Fp8.reference(self, source))
 
-    def launch(self, outputs: tuple[Tensor, ...]) -> Any:
+    def launch(self, rows: KernelStage, *outputs: Tensor) -> Any:
         plain = (None, None) if self.transposes[0] else outputs[:2]
         transposed = outputs[-2:] if self.transposes[-1] else (None, None)
-        square = self.encoder.options.block == "128x128"
-        return gpu.kernels.quantize.fp8_plan.launch(self.x, (*plain, *transposed), self.encoder.kernel(), square)
+        name, _, scalars = self.kernel()
+        square = self.options.block == "128x128"
+        return gpu.kernels.quantize.fp8_plan.launch(rows, (name, (*plain, *transposed), scalars), square)
+
+
+class _FusedDual(_Tiles):
+    suffix, transposes = "_dual", (False, True)
+    # Its blocks are always 1x128.
+    keyword_arguments = Fp8.keyword_arguments[:-1]
+
+    def __init__(self, op: str, rows: Producer, **options: Any) -> None:
+        super().__init__(op, rows, self.transposes, **options)
 
 
 def _quantize(transposes: Sequence[bool], op: str, x: Tensor, *, eps: float = 0.0, **options: Any) -> Call:
     rows = Unchanged(op, x)
-    encoder = Fp8(
-        op, rows, amax_eps=eps, eps_name="eps", blocks=_TILED_BLOCKS if any(transposes) else _BLOCKS, **options
-    )
-    if encoder.options.block != "128x128" and not any(transposes):
-        return RowwiseCall(rows, encoder)
-    return _Matrices(op, x, encoder, transposes)
+    if any(transposes) or options.get("block") == "128x128":
+        return RowwiseCall(rows, _Tiles(op, rows, transposes, amax_eps=eps, eps_name="eps", **options))
+    return RowwiseCall(rows, Fp8(op, rows, amax_eps=eps, eps_name="eps", blocks=_BLOCKS, **options))
 
 
 class _Decoded(Decoder):
@@ -160,6 +168,7 @@ for _suffix, _transposes in {"": (False,), "_transposed": (True,), "_dual": (Fal
     )
 # `quantize_fp8`, above, takes more options than its fused forms.
 define_quantizers(Fp8, FUSED_PRODUCERS)
+define_quantizers(_FusedDual, FUSED_PRODUCERS)
 define(
     f"dequantize_fp8(Tensor data, Tensor scales, *, {_LAYOUT}, ScalarType? dtype=None) -> Tensor",
     lambda *args, **kwargs: RowwiseCall(_Decoded(*args, **kwargs)),

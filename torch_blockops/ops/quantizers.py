@@ -14,15 +14,15 @@ from torch_blockops.ops.scale_splits import Quantizing
 
 class _Quantizer(RowwiseCall):
     def backward(self, outputs: Tensor | tuple[Tensor, ...]) -> Backward:
-        formula = self.producer.side_backward().formula
-        return Backward(lambda needs_grad, data, scales, *grads: formula(needs_grad, *grads), (), list(outputs[:2]))
+        formula, count = self.producer.side_backward().formula, 2 * len(self.encoder.transposes)
+        return Backward(lambda needs_grad, *grads: formula(needs_grad, *grads[count:]), (), list(outputs[:count]))
 
 
 def _schema(producer: type[Producer], encoder: type[Encoder]) -> str:
     positional = (*producer.tensor_arguments, *encoder.tensor_arguments, *producer.scalar_arguments)
     arguments = ", ".join((*positional, "*", *producer.keyword_arguments, *encoder.keyword_arguments))
-    returns = ", ".join(["Tensor"] * (2 + producer.side_outputs))
-    return f"{producer.name}_{encoder.format.name}({arguments}) -> ({returns})"
+    returns = ", ".join(["Tensor"] * (2 * len(encoder.transposes) + producer.side_outputs))
+    return f"{producer.name}_{encoder.format.name}{encoder.suffix}({arguments}) -> ({returns})"
 
 
 def _call_maker(producer: Any, encoder: Any) -> Callable[..., Call]:
@@ -49,6 +49,6 @@ def define_quantizers(
             _schema(producer, encoder),
             _call_maker(producer, encoder),
             derivative=Derivative.FORMULA if producer.side_outputs else Derivative.ZERO,
-            parallelism=Quantizing(producer.parallelism, encoder.format),
+            parallelism=Quantizing(producer.parallelism, encoder.format, encoder.transposes),
             autocast=producer.autocast,
         )

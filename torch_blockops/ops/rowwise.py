@@ -89,6 +89,10 @@ class Encoder(Stage):
     """Stores the rows as they are. The number formats derive from it."""
 
     format: ClassVar[BlockFormat]
+    # What follows the format in its ops' names.
+    suffix: ClassVar[str] = ""
+    # For each pair of data and scales that it returns, whether that is of the transpose.
+    transposes: Sequence[bool] = (False,)
 
     def allocate(self, rows: Producer) -> tuple[Tensor, ...]:
         return (rows.allocate_rows(),)
@@ -98,6 +102,9 @@ class Encoder(Stage):
 
     def kernel(self, *outputs: Tensor) -> KernelStage:
         return ("store",), outputs, ()
+
+    def launch(self, rows: KernelStage, *outputs: Tensor) -> Any:
+        return gpu.kernels.rowwise.launch(rows, self.kernel(*outputs))
 
 
 _STORE = Encoder()
@@ -118,7 +125,7 @@ class RowwiseCall(Call):
     def launch(self, outputs: Tensor | tuple[Tensor, ...]) -> Any:
         outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
         split = len(outputs) - self.producer.side_outputs
-        return gpu.kernels.rowwise.launch(self.producer.kernel(*outputs[split:]), self.encoder.kernel(*outputs[:split]))
+        return self.encoder.launch(self.producer.kernel(*outputs[split:]), *outputs[:split])
 
     def backward(self, outputs: Tensor | tuple[Tensor, ...]) -> Backward:
         return self.producer.backward(*outputs[1:] if isinstance(outputs, tuple) else ())

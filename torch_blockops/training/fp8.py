@@ -35,6 +35,7 @@ def fp8_training(model: Model, *, skip: Iterable[str] = ()) -> Model:
     for line in reason_lines(reasons):
         _log.info(line)
     _set_class(layers, FP8TrainingLinear)
+    FP8TrainingLinear.any_exists = True
     return model
 
 

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Float32
+from cutlass import Float32, cute
 
 from cute_kernels.core import ptx
 from cute_kernels.core.activations import sigmoid_of, sigmoid_of_cubic, times_slope
 from cute_kernels.core.numbers import narrow, widen
 from cute_kernels.core.operands import Role, Rows
-from cute_kernels.core.stages import Emit, Producer
+from cute_kernels.core.stages import Emit, Producer, SpanProducer
 from cute_kernels.core.tile import Lane
 
 
 @dataclass(frozen=True)
-class Gated(Producer):
+class Gated(SpanProducer):
     gelu: bool
 
     def roles(self) -> tuple[Role, ...]:
@@ -24,13 +24,15 @@ class Gated(Producer):
         lane.prefetch(gate, ahead=ahead)
         lane.prefetch(up, ahead=ahead)
 
-    def produce(self, lane: Lane, emit: Emit, dtype: Any, gate: Rows, up: Rows) -> None:
+    def load(self, lane: Lane, gate: Rows, up: Rows) -> list[tuple[cute.Tensor, cute.Tensor]]:
+        return list(zip(lane.load(gate), lane.load(up), strict=True))
+
+    def compute(self, loaded: list[tuple[cute.Tensor, cute.Tensor]], dtype: Any) -> list[cute.Tensor]:
         sigmoid = sigmoid_of_cubic if self.gelu else sigmoid_of
-        fragments = [
+        return [
             narrow([g * sigmoid(g, dtype) * u for g, u in zip(widen(gates), widen(ups), strict=True)], dtype)
-            for gates, ups in zip(lane.load(gate), lane.load(up), strict=True)
+            for gates, ups in loaded
         ]
-        emit(lane, fragments)
 
 
 @dataclass(frozen=True)

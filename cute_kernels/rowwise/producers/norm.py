@@ -12,17 +12,19 @@ from cute_kernels.core.control import when
 from cute_kernels.core.numbers import narrow, widen
 from cute_kernels.core.operands import Geometry, Role, Rows
 from cute_kernels.core.reduce import RowSums, row_order
-from cute_kernels.core.stages import Emit, Producer, Reduction
+from cute_kernels.core.stages import Emit, Producer, Reduction, SpanProducer
 from cute_kernels.core.tile import Lane
 
 
 @dataclass(frozen=True)
 class RmsNorm(Producer):
     has_offset: bool
+    # Whether it has a fifth tensor, for each row's reciprocal RMS.
+    stores_factors: bool = False
     scalar_types = (Float32, Float32)
 
     def roles(self) -> tuple[Role, ...]:
-        return Role.INPUT_ROWS, Role.INPUT_ROWS, Role.WHOLE, Role.OUTPUT_ROWS
+        return Role.INPUT_ROWS, Role.INPUT_ROWS, Role.WHOLE, *[Role.OUTPUT_ROWS] * (1 + self.stores_factors)
 
     def reduction(self, geometries: Sequence[Geometry | None]) -> Reduction | None:
         rows = [geometry for geometry in geometries[:2] if geometry is not None]
@@ -45,9 +47,9 @@ class RmsNorm(Producer):
         residual: Rows | None,
         weight: Rows | None,
         h: Rows | None,
-        eps: Float32,
-        weight_offset: Float32,
+        *rest: Any,
     ) -> None:
+        *factors, eps, weight_offset = rest
         tile, row = lane.tile, h or x
         sums, offset = RowSums(add_square, 1, tile, row.operand.dtype), weight_offset if self.has_offset else None
 
@@ -58,6 +60,11 @@ class RmsNorm(Producer):
                 part.store(h, fragments)
             return fragments
 
+        def store_factor(rstd: Float32) -> None:
+            if self.stores_factors:
+                target = cute.make_tensor(factors[0].pointer(lane.row), cute.make_layout(1))
+                when(lane.has_row & (lane.thread == 0), lambda: target.__setitem__(0, rstd))
+
         if tile.spans == 1:
             # Loads cannot pass the store of h, so with a residual the weights must come first.
             weights = None if h is None else weight and lane.load(weight)
@@ -66,7 +73,9 @@ class RmsNorm(Producer):
             sums.add(fragments)
             # Weighting first frees the weights' registers, and fills the wait for the sum.
             products = weighted(fragments, weights, offset)
-            emit(lane, scaled(products, reciprocal_rms(sums.totals()[0], tile.width, eps), dtype))
+            rstd = reciprocal_rms(sums.totals()[0], tile.width, eps)
+            emit(lane, scaled(products, rstd, dtype))
+            store_factor(rstd)
             return
 
         def finish(part: Lane) -> None:
@@ -76,6 +85,29 @@ class RmsNorm(Producer):
         lane.each_span(lambda part: sums.add(load(part)))
         rstd = reciprocal_rms(sums.totals()[0], tile.width, eps)
         lane.each_span(finish)
+        store_factor(rstd)
+
+
+@dataclass(frozen=True)
+class Scaled(SpanProducer):
+    """The rows of `RmsNorm` again, from the factors that it stored, for a block that holds only a part of each row."""
+
+    has_offset: bool
+    scalar_types = (Float32,)
+
+    def roles(self) -> tuple[Role, ...]:
+        return Role.INPUT_ROWS, Role.WHOLE, Role.INPUT_ROWS
+
+    def prefetch(self, lane: Lane, ahead: int, h: Rows, *rest: Any) -> None:
+        lane.prefetch(h, ahead=ahead)
+
+    def load(self, lane: Lane, h: Rows, weight: Rows | None, factors: Rows, weight_offset: Float32) -> tuple[Any, ...]:
+        offset = weight_offset if self.has_offset else None
+        return lane.load(h), weight and lane.load(weight), offset, factors.first(lane.readable_row)
+
+    def compute(self, loaded: tuple[Any, ...], dtype: Any) -> list[cute.Tensor]:
+        fragments, weights, offset, rstd = loaded
+        return scaled(weighted(fragments, weights, offset), rstd, dtype)
 
 
 def add_square(sums: Sequence[Float32], value: Float32) -> list[Float32]:
