@@ -31,6 +31,22 @@ def test_import_and_cpu_calls_start_neither_cuda_nor_the_dsl_nor_transformers():
     assert python("-c", textwrap.dedent(script)).strip() == "[] False True"
 
 
+def test_patch_does_not_import_the_dsl(device):
+    pytest.importorskip("transformers")
+    script = f"""
+        import sys, torch, torch_blockops, transformers
+        sizes = dict(vocab_size=8, hidden_size=64, num_attention_heads=2, num_hidden_layers=1, intermediate_size=64)
+        config = transformers.MixtralConfig(num_key_value_heads=2, **sizes)
+        model = transformers.MixtralForCausalLM(config).to("{device}", torch.bfloat16)
+        if not model.lm_head.weight.is_cuda:
+            # Without a GPU, the weights only claim to be on one.
+            torch.nn.Parameter.is_cuda = True
+        torch_blockops.patch(model)
+        print(sorted({{"cutlass", "cute_kernels"}} & set(sys.modules)))
+    """
+    assert python("-c", textwrap.dedent(script)).strip() == "[]"
+
+
 @pytest.mark.gpu
 def test_a_child_forked_after_import_can_use_the_gpu():
     script = """

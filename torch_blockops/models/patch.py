@@ -4,7 +4,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_blockops import gpu
 from torch_blockops.generation.entry import set_loop
 from torch_blockops.models import patched
 from torch_blockops.models.loss import causal_lm_loss
@@ -47,9 +46,6 @@ def patch(model: Model, *, generate: bool = True, fused_loss: bool = False) -> M
         set_fused_loss(module, False)
         set_loop(module, generate)
         set_fused_loss(module, module in with_fused_loss)
-    # The DSL takes seconds to import, which a server's first request should not wait for.
-    for index in {each.get_device() for each in model.parameters() if each.is_cuda}:
-        gpu.runs_kernels(index)
     return model
 
 
