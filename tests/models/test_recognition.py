@@ -34,10 +34,20 @@ def mean_square(x):
     return x.pow(2).mean(-1, keepdim=True)
 
 
+def unit(x):
+    return x * (mean_square(x) + 0.1).rsqrt()
+
+
 NORMS = {
     "divided": lambda self, x: x / torch.sqrt((x * x).mean(dim=-1, keepdim=True) + self.tiny) * self.gain,
     "offset": lambda self, x: (1 + self.gain) * (x * (self.tiny + mean_square(x)) ** -0.5),
     "functional": lambda self, x: F.rms_norm(x, (128,), self.gain, 0.1),
+    "over the weight's shape": lambda self, x: F.rms_norm(x, self.gain.shape, self.gain, self.tiny),
+    "summed": lambda self, x: x * (x.square().sum(-1, keepdim=True) / x.size(-1) + self.tiny).rsqrt() * self.gain,
+    "rounded for a narrow weight": lambda self, x: (
+        self.gain * unit(x.float()).to(self.gain.dtype) if self.gain.dtype != torch.float32 else self.gain * unit(x)
+    ),
+    "spelled by size": lambda self, x: unit(x.float()).to(x.dtype) if x.shape[1] > 4096 else unit(x),
 }
 NOT_NORMS = {
     "eps outside the root": lambda self, x: x / (mean_square(x).sqrt() + 1e-9) * self.gain,
@@ -46,6 +56,10 @@ NOT_NORMS = {
     "in training": lambda self, x: x * (mean_square(x) + (0.2 if self.training else 0.1)).rsqrt() * self.gain,
     "when long": lambda self, x: x * (mean_square(x) + 0.1).rsqrt() * self.gain * (2 if x.shape[1] > 4096 else 1),
     "by value": lambda self, x: x if x.abs().max() > 1e6 else x * (mean_square(x) + 0.1).rsqrt() * self.gain,
+    "wider in training": lambda self, x: unit(x.float() if self.training else x) * self.gain,
+    "wider when long": lambda self, x: unit(x.float() if x.shape[1] > 4096 else x) * self.gain,
+    "only summed": lambda self, x: x * (x.square().sum(-1, keepdim=True) + 0.1).rsqrt() * self.gain,
+    "without a weight or an eps": lambda self, x: F.rms_norm(x, (128,)),
     "in fp16": lambda self, x: x * (mean_square(x.half()) + 0.1).rsqrt() * self.gain,
     "another dimension": lambda self, x: x * (x.pow(2).mean(1, keepdim=True) + 0.1).rsqrt() * self.gain,
     "with an effect": lambda self, x: setattr(self, "last", x) or x * (mean_square(x) + 0.1).rsqrt() * self.gain,
@@ -86,14 +100,68 @@ def test_a_near_miss_is_left(module):
     assert line.startswith("Own: left, since ")
 
 
-def test_a_rotation_that_differs_at_long_positions_is_left(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_torchs_norm_with_its_default_eps(dtype):
+    stock, x = torch.nn.RMSNorm(128), (torch.randn(2, 128) * 1e-4).to(dtype)
+    ours = ops.patch(copy.deepcopy(stock)).to(dtype)
+    with counted_ops() as counts:
+        torch.testing.assert_close(ours(x), stock.to(dtype)(x))
+    assert list(counts) == ["rms_norm"]
+    torch.testing.assert_close(torch.compile(ours, backend="eager", fullgraph=True)(x), stock(x))
+
+
+def test_an_activation_that_is_wider_in_training_is_left():
+    model = tiny("llama")
+    for layer in model.model.layers:
+        layer.mlp.act_fn = module_of(lambda self, x: F.silu(x.float() if self.training else x), False)
+    assert "LlamaMLP: runs swiglu" not in ops.explain(model)
+
+
+@pytest.mark.parametrize("is_wider", [False, True])
+def test_a_rotation_that_differs_at_long_positions_is_left(is_wider, monkeypatch):
     stock = LLAMA.apply_rotary_pos_emb
-    monkeypatch.setattr(
-        LLAMA, "apply_rotary_pos_emb", lambda q, k, *tables: (q, k) if q.shape[2] > 9999 else stock(q, k, *tables)
-    )
+
+    def rotate(q, k, *tables):
+        if q.shape[2] < 9999:
+            return stock(q, k, *tables)
+        return stock(q.float(), k.float(), *tables) if is_wider else (q, k)
+
+    monkeypatch.setattr(LLAMA, "apply_rotary_pos_emb", rotate)
     with counted_ops() as counts:
         ops.patch(tiny("llama"))(IDS)
     assert "swiglu" in counts and "apply_rope_table" not in counts
+
+
+apply_rotary_pos_emb, KEPT = LLAMA.apply_rotary_pos_emb, None
+
+
+def keeps_its_queries(self, hidden_states, position_embeddings, **kwargs):
+    global KEPT
+    q = self.q_proj(hidden_states).unflatten(-1, (4, 32)).transpose(1, 2)
+    KEPT, _ = apply_rotary_pos_emb(q, q, position_embeddings[0], position_embeddings[1])
+    return hidden_states, None
+
+
+def reads_a_later_global(self, hidden_states, position_embeddings, **kwargs):
+    q = self.q_proj(hidden_states).unflatten(-1, (4, 32)).transpose(1, 2)
+    q, _ = apply_rotary_pos_emb(q, q, position_embeddings[0], position_embeddings[1])
+    return q.transpose(1, 2).flatten(2) * LATER, None  # noqa: F821
+
+
+def test_an_attention_that_assigns_to_a_global_is_left(monkeypatch):
+    monkeypatch.setattr(LLAMA.LlamaAttention, "forward", keeps_its_queries)
+    monkeypatch.setitem(globals(), "KEPT", None)
+    model = ops.patch(tiny("llama"))
+    model(IDS, use_cache=False)
+    assert KEPT is not None and "LlamaAttention: left, since it assigns to KEPT" in ops.explain(model)
+
+
+def test_an_attention_sees_a_global_that_is_defined_after_the_patch(monkeypatch):
+    monkeypatch.setattr(LLAMA.LlamaAttention, "forward", reads_a_later_global)
+    ours = ops.patch(tiny("llama"))
+    assert "LlamaAttention: runs apply_rope_table" in ops.explain(ours)
+    monkeypatch.setitem(globals(), "LATER", 2.0)
+    assert relative_error(ours(IDS, use_cache=False).logits, tiny("llama")(IDS, use_cache=False).logits) < 1e-5
 
 
 class Counter(torch.nn.Module):
@@ -131,6 +199,7 @@ def squares_its_argument(self, x):
 EFFECTS = {
     "a read before a child changes it": reads_around_a_child,
     "a child writes the gate": lambda self, x: F.silu(x) * self.a(self.clipping(x)) + self.norm(x),
+    "the gate is another child's input": lambda self, x: F.silu(self.counter(x)) * self.a(self.clipping(x)),
     "inplace as an argument": writes_between_add_and_norm,
     "an augmented power": squares_its_argument,
     "a norm's own call": lambda self, x: self.doubling(x + self.a(x)),

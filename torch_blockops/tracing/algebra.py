@@ -5,12 +5,12 @@ Casts are left out of terms, and `has_plain_steps` vouches for them.
 
 import collections
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from torch_blockops.tracing.graph import Node, ancestors, mapped
+from torch_blockops.tracing.graph import Node, Untraceable, ancestors, mapped
 from torch_blockops.tracing.symbols import Symbol
 from torch_blockops.tracing.tracer import Facts, Tracer
 
@@ -74,6 +74,33 @@ def has_plain_steps(nodes: Iterable[Node], result: Any) -> bool:
 
 def _is_given_dtype(node: Any) -> bool:
     return type(node) is Node and node.name != "device"
+
+
+def require_one_dtype(tracers: Sequence[Tracer]) -> None:
+    """Of the results of all paths. A trial tries each dtype, but only one mode and a few sizes."""
+    questions = [each for tracer in tracers for each in tracer.questions]
+    if not all(map(_compares_dtypes, questions)) and len({_dtype_sources(each.result) for each in tracers}) > 1:
+        raise Untraceable("its result's dtype depends on the mode, the size or the values")
+
+
+def _compares_dtypes(node: Node) -> bool:
+    return node.name in ("eq", "ne") and all(each.name == "dtype" for each in node.inputs)
+
+
+def _dtype_sources(value: Any) -> frozenset[Any]:
+    """The given tensors and the constants whose dtypes, promoted, are this value's."""
+    if type(value) in (tuple, list):
+        return frozenset((at, each) for at, item in enumerate(value) for each in _dtype_sources(item))
+    if type(value) is not Node:
+        return frozenset([value] if isinstance(value, torch.dtype) else [])
+    if value.kind in ("input", "read"):
+        return frozenset([] if type(value.held) in (int, float) else [value.target])
+    if value.name in ("shape", "size"):
+        return frozenset()
+    given: Sequence[Any] = value.inputs
+    if uncast(value) is not value and value.name != "contiguous":
+        given = [torch.float32] if value.name == "float" else [*value.args[1:], *value.kwargs.values()]
+    return frozenset().union(*map(_dtype_sources, given))
 
 
 def _product(*factors: tuple[Any, Any]) -> Hashable:

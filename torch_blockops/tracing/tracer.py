@@ -81,6 +81,8 @@ class Tracer:
     def __init__(self, facts: Facts, choices: Sequence[bool] = ()) -> None:
         self.facts, self.choices, self.nodes = facts, list(choices), list[Node]()
         self.result: Any = None
+        # What the code branched on, where the answer was a choice.
+        self.questions: list[Node] = []
         self._chosen = 0
         self._scopes: dict[int, _Globals] = {}
         self._read: dict[str, Any] = {}
@@ -122,6 +124,7 @@ class Tracer:
         try:
             return bool(self.settle(node))
         except Untraceable:
+            self.questions.append(node)
             return self.choose(frame)
 
     def choose(self, frame: types.FrameType) -> bool:

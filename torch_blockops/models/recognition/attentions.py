@@ -3,6 +3,7 @@
 Their code is kept, since it differs from release to release. Only the rotation is replaced, in a copy of its globals.
 """
 
+import builtins
 import collections
 import sys
 import types
@@ -165,13 +166,26 @@ def _stand_in(rotation: Rotation, call: Call, stock: Any) -> Callable[..., Any]:
     return rotate
 
 
+def _bind_globals(function: Any, facts: Facts) -> None:
+    """A copy of the globals serves only while the function would read the same there, and if it writes none."""
+    names, scope = set(code.global_reads(function.__code__)), function.__globals__
+    if effect := code.blind_spots(function.__code__).get("effect"):
+        raise Untraceable(effect)
+    if "globals" in names:
+        raise Untraceable("it calls globals")
+    for name in names:
+        if name in scope:
+            facts.bind_global(scope, name)
+        elif not hasattr(builtins, name):
+            facts.add(f"{name!r} not in {facts.constant(scope)}")
+
+
 def _recognize(module: Any, facts: Facts, _: None) -> Callable[..., Any]:
     stock = facts.bind(stock_class(module), "forward")
     name, call = getattr(module, NOTE)[:2]
     facts.add(f"self.{NOTE}[0] == {name!r} and self.{NOTE}[1] == {facts.constant(call)}")
     inner = code.undecorated(stock)
-    for each in set(code.global_reads(inner.__code__)) & set(inner.__globals__):
-        facts.bind_global(inner.__globals__, each)
+    _bind_globals(inner, facts)
     function = inner.__globals__.get(name)
     rotation = rotation_of(function, call, facts)
     if rotation is None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch_blockops.functional.activation import geglu, swiglu
 from torch_blockops.models.recognition.confirming import miniature, require_same, trial
 from torch_blockops.models.recognition.memory import Memory
-from torch_blockops.tracing.algebra import Terms, arguments, has_plain_steps
+from torch_blockops.tracing.algebra import Terms, arguments, has_plain_steps, require_one_dtype
 from torch_blockops.tracing.graph import Node, Untraceable, mapped
 from torch_blockops.tracing.symbols import Held
 from torch_blockops.tracing.tracer import Facts, Tracer, paths
@@ -27,11 +27,12 @@ def _recognize(module: Any, facts: Facts, _: None) -> str:
     def run(tracer: Tracer) -> Any:
         return tracer.lower(tracer.forward(Held(tracer, "self", module), [tracer.input("x")], {}))
 
-    names = set()
-    for tracer in paths(Tracer, facts, run):
+    names, tracers = set(), list(paths(Tracer, facts, run))
+    for tracer in tracers:
         names.add(name := _op_of(tracer.result, tracer.nodes[0]))
         if name is None or len(names) > 1 or not has_plain_steps(tracer.nodes, tracer.result):
             raise Untraceable("it is neither SiLU nor the tanh GELU")
+    require_one_dtype(tracers)
     (name,) = names
     with trial() as random:
         gate, up = random(2, 3, 32) * 4, random(2, 3, 32)

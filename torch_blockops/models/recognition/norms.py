@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_blockops.functional.norm import rms_norm
 from torch_blockops.models.recognition.confirming import miniature, require_same, trial
 from torch_blockops.models.recognition.memory import Memory
-from torch_blockops.tracing.algebra import Terms, has_plain_steps
+from torch_blockops.tracing import code
+from torch_blockops.tracing.algebra import Terms, arguments, has_plain_steps, require_one_dtype
 from torch_blockops.tracing.graph import Node, Untraceable, leaves
 from torch_blockops.tracing.symbols import Held
 from torch_blockops.tracing.tracer import Facts, Tracer, paths, stock_class
@@ -27,41 +29,68 @@ class Norm(NamedTuple):
     mixing: str
 
 
-def _formula(x: Any, eps: Any, weight: Any, offset: float) -> Any:
-    y = x * (x.pow(2).mean(-1, True) + eps).rsqrt()
+def _scaled(y: Any, weight: Any, offset: float) -> Any:
     return y if weight is None else y * (weight + offset if offset else weight)
 
 
-def _match(tracer: Tracer) -> tuple[str, str, float]:
-    """The source of the weight and of eps, and the offset."""
+def _by_mean(x: Any, eps: Any, weight: Any, offset: float) -> Any:
+    return _scaled(x * (x.pow(2).mean(-1, True) + eps).rsqrt(), weight, offset)
+
+
+def _by_sum(x: Any, eps: Any, weight: Any, offset: float) -> Any:
+    return _scaled(x * (x.pow(2).sum(-1, True) / x.shape[-1] + eps).rsqrt(), weight, offset)
+
+
+def _over_the_weights_shape(x: Any, eps: Any, weight: Any, offset: float) -> Any:
+    return F.rms_norm(x, weight.shape, weight + offset if offset else weight, eps)
+
+
+def _match(tracer: Tracer) -> tuple[str, str | None, float]:
+    """The source of the weight and of eps, and the offset. An eps of None is the default of `F.rms_norm`."""
     nodes, result, terms = tracer.nodes, tracer.result, Terms()
     weights = [node for node in nodes if isinstance(node.held, Tensor)]
     numbers: list[Any] = [node for node in nodes if type(node.held) in (int, float)]
     numbers += [each for node in nodes for each in leaves((node.args, node.kwargs)) if type(each) is float]
-    if len(weights) < 2 and any(node.name in ("mean", "rms_norm") for node in nodes):
+    # That default follows the dtype, so a cast would change it.
+    numbers += [None for node in nodes if (given := arguments(node, "rms_norm")) and given[0] is nodes[0]]
+    if len(weights) < 2 and any(node.name in ("mean", "sum", "rms_norm") for node in nodes):
         weight = weights[0] if weights else None
-        for eps, offset in itertools.product(numbers, (0.0, 1.0)):
-            if terms.equal(result, _formula, nodes[0], eps, weight, offset):
+        formulas = _by_mean, _by_sum, *([] if weight is None else [_over_the_weights_shape])
+        for formula, eps, offset in itertools.product(formulas, numbers, (0.0, 1.0)):
+            if terms.equal(result, formula, nodes[0], eps, weight, offset):
                 if not has_plain_steps(nodes, result):
                     raise Untraceable("it is an RMSNorm in another precision, or with other effects")
                 if weight is not None:
                     tracer.assume(f"{weight.target}.ndim", weight.held.ndim)
                     if weight.held.ndim != 1:
                         raise Untraceable("its weight is not a vector")
-                return weight.target if weight else "None", eps.target if type(eps) is Node else repr(eps), offset
+                elif eps is None:
+                    raise Untraceable("it is an RMSNorm with neither a weight nor an eps")
+                source = eps.target if type(eps) is Node else None if eps is None else repr(eps)
+                return weight.target if weight else "None", source, offset
     raise Untraceable(NOT_A_NORM)
+
+
+def _default_eps(weight: Tensor) -> float:
+    return torch.finfo(torch.float64 if weight.dtype is torch.float64 else torch.float32).eps
 
 
 def _recognize(module: Any, facts: Facts, _: None) -> Norm:
     def run(tracer: Tracer) -> Any:
         return tracer.lower(tracer.forward(Held(tracer, "self", module), [tracer.input("x")], {}))
 
-    matches = {_match(tracer) for tracer in paths(Tracer, facts, run)}
-    if len(matches) > 1:
+    forward = code.undecorated(facts.bind(stock_class(module), "forward"))
+    if forward.__code__.co_argcount - len(forward.__defaults__ or ()) > 2:
+        raise Untraceable(NOT_A_NORM)
+    matches = {tracer: _match(tracer) for tracer in paths(Tracer, facts, run)}
+    (weight, eps, offset), *others = set(matches.values())
+    if others:
         raise Untraceable("its eps or its weight depends on the mode, the size or the values")
-    weight, eps, offset = matches.pop()
-    parts = facts.function("self", [f"return {weight}, {eps}"])
-    return Norm(parts, offset, _confirm(module, parts, offset))
+    require_one_dtype(list(matches))
+    parts = facts.function("self", [f"return {weight}, {eps or f'{facts.constant(_default_eps)}({weight})'}"])
+    mixing = _confirm(module, parts, offset)
+    # The default eps is that of x's dtype, which `parts` knows only as the weight's.
+    return Norm(parts, offset, mixing if eps else "other")
 
 
 def _confirm(module: Any, parts: Callable[[Any], tuple[Any, float]], offset: float) -> str:

@@ -57,7 +57,9 @@ def _is_quiet(between: Sequence[Node], calls: bool) -> bool:
 
 def _is_out_of_reach(gate: Node, between: Sequence[Node]) -> bool:
     """Whether it is a new tensor that no child among these is given, and so could write to."""
-    is_new = gate.kind == "module" or gate.name in ("add", "mul", "div", "matmul", "linear")
+    # A child without weights, such as a dropout, may return the tensor that it was given.
+    is_product = gate.kind == "module" and bool([*gate.held.parameters(), *gate.held.buffers()])
+    is_new = is_product or gate.name in ("add", "mul", "div", "matmul", "linear")
     return is_new and gate not in ancestors([node for node in between if node.kind == "module"])
 
 

@@ -13,7 +13,7 @@ from torch_blockops import _compat
 from torch_blockops.functional.rope import apply_rope_table
 from torch_blockops.models.recognition.confirming import require_same, trial
 from torch_blockops.tracing import code
-from torch_blockops.tracing.algebra import Terms, has_plain_steps
+from torch_blockops.tracing.algebra import Terms, has_plain_steps, require_one_dtype
 from torch_blockops.tracing.graph import Untraceable
 from torch_blockops.tracing.symbols import Symbol
 from torch_blockops.tracing.tracer import Facts, Tracer, is_plain, paths
@@ -212,8 +212,10 @@ def rotation_of(function: Any, call: Call | None, facts: Facts) -> Rotation | No
 
         own = Facts()
         try:
-            matches = {_match(tracer) for tracer in paths(Tracer, own, run)}
-            rotation = _confirm(matches.pop(), function, call) if len(matches) == 1 else None
+            matches = {tracer: _match(tracer) for tracer in paths(Tracer, own, run)}
+            require_one_dtype(list(matches))
+            first, *others = set(matches.values())
+            rotation = None if others else _confirm(first, function, call)
         except Untraceable:
             rotation = None
         _KNOWN[function, call] = rotation, own.test()
