@@ -14,6 +14,7 @@ from torch_blockops.generation.choice import Chooser
 from torch_blockops.generation.plan import Plan, decoding
 from torch_blockops.generation.step import Step
 from torch_blockops.generation.transcript import Transcript
+from torch_blockops.models import families
 
 # The steps that are queued beyond the one whose token the host waits for. They are wasted if that token is the last.
 _AHEAD = 2
@@ -37,7 +38,11 @@ def generate(model: Any, plan: Plan) -> Any:
 
 
 def _prefill(model: Any, plan: Plan, held: workspace.Workspace) -> Chooser:
-    logits = model._prefill(plan.input_ids, plan.config, dict(plan.model_inputs)).logits[:, -1]
+    outputs = model._prefill(plan.input_ids, plan.config, dict(plan.model_inputs))
+    if plan.input_ids.shape[1] > families.last_plain_length(model):
+        # It may have started over, in a cache of its own.
+        plan.model_inputs[plan.cache_name] = outputs[plan.cache_name]
+    logits = outputs.logits[:, -1]
     chooser = Chooser(plan.choice, plan.input_ids, logits.shape[-1], held)
     chooser.prepare()
     chooser.choose(logits)

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 from transformers import cache_utils
 
-from torch_blockops.generation import model_checks
+from torch_blockops.generation import longrope, model_checks
 from torch_blockops.generation.choice import Choice, read_processors
 from torch_blockops.generation.program import Program, Signature, program_of
 from torch_blockops.generation.recurrent import is_recurrent
@@ -86,12 +86,15 @@ def make(model: Any, args: Sequence[Any], kwargs: dict[str, Any], everywhere: bo
     if not everywhere:
         model_checks.check_heads(program.heads)
     _check_cache(cache, program)
-    length, starts = _read_padding(input_ids, inputs, int(cache.get_seq_length(min(program.windows))), config)
-    if length <= families.last_plain_length(model) < length + most_tokens - 1:
+    past = int(cache.get_seq_length(min(program.windows)))
+    length, starts = _read_padding(input_ids, inputs, past, config)
+    if (past or length) <= families.last_plain_length(model) < length + most_tokens - 1:
         raise RefusedError("the model starts over at original_max_position_embeddings, which this call may reach")
     last = inputs["position_ids"][..., -1]
     if program.angles and ((last < 0) | (last >= length)).any():
         raise RefusedError("position_ids go beyond the sequence's length")
+    for table in program.angles:
+        longrope.check_steps(table.find(model), last + 1, most_tokens - 1)
     return Plan(
         input_ids=input_ids,
         criteria=criteria,

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_blockops import _compat
-from torch_blockops.generation import fingerprint, fusing, launches, mixtures, model_checks
+from torch_blockops.generation import fingerprint, fusing, launches, longrope, mixtures, model_checks
 from torch_blockops.generation.attention_calls import Padding
 from torch_blockops.generation.examples import Examples
 from torch_blockops.generation.refusal import RefusedError
@@ -102,6 +102,8 @@ def _check(model: Any, reach: _Reach, read_names: set[str], signature: Signature
             if child is not None and (below is None or name in below):
                 pending.append((child, None if below is None else below[name]))
     model_checks.check_modules(entered + called, signature.device)
+    # LongRoPE replaces its tensors as it runs, and no step reads them.
+    called = [each for each in called if not longrope.is_used_by(each)]
     return fingerprint.of(model.config, entered, read_names, called)
 
 
@@ -155,4 +157,6 @@ def _look_up_angles(tracer: StepTracer, positions: Node) -> list[AngleTable]:
             angles.append(AngleTable(find, call, node.inputs[0].example.dtype))
             node.kind, node.target, node.kwargs = "function", launches.look_up_angles, {}
             node.args = tracer.state, len(angles) - 1, positions
+        else:
+            model_checks.check_rope(node.held)
     return angles

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_blockops.generation import longrope
 from torch_blockops.generation.choice import Chooser
 from torch_blockops.generation.kv_cache import KVCache, capacity_for
 from torch_blockops.generation.launches import State
@@ -49,8 +50,9 @@ class Step:
 
     def _angles(self, index: int, table: AngleTable) -> Tensor:
         like = torch.empty(0, dtype=table.dtype, device=self._plan.device)
-        args, kwargs = filled(table.call, (like, torch.arange(self._cache.capacity, device=like.device)[None]))
-        angles = torch.cat(table.find(self._model)(*args, **kwargs), -1)[0]
+        rotary, positions = table.find(self._model), torch.arange(self._cache.capacity, device=like.device)[None]
+        args, kwargs = filled(table.call, (like, longrope.on_the_side_of(self._plan.next_positions, rotary, positions)))
+        angles = torch.cat(rotary(*args, **kwargs), -1)[0]
         return self._workspace.tensor(("angles", index), angles.shape, angles.dtype).copy_(angles)
 
     def take(self) -> None:

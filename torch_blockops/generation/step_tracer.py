@@ -17,7 +17,15 @@ from torch.nn import Module
 from transformers.modeling_utils import AttentionInterface
 
 from torch_blockops import _compat
-from torch_blockops.generation import attention_calls, gated_delta, launches, mixtures, model_checks, recurrent
+from torch_blockops.generation import (
+    attention_calls,
+    gated_delta,
+    launches,
+    longrope,
+    mixtures,
+    model_checks,
+    recurrent,
+)
 from torch_blockops.generation.attention_calls import Mask
 from torch_blockops.generation.examples import Examples, state_unchanged
 from torch_blockops.generation.stand_ins import Appended, CacheStandIn, OtherUse, Unknown
@@ -254,11 +262,12 @@ class StepTracer(Tracer):
         if not all(type(each) is Symbol or is_plain(each) for each in leaves((args, kwargs))):
             return self._enter_or_recur(held, args, kwargs)
         self.read_names.add("rope_type")
-        model_checks.check_rope(module)
         call, tables = call_of(args, kwargs), None
         if call is not None and len(args) + len(kwargs) > 1 and next(module.children(), None) is None:
             tables = self._learn(TABLES, held, call)
         is_table = tables is not None and (tables.doubled is not None or tables.is_by_position)
+        if not (is_table and longrope.is_used_by(module)):
+            model_checks.check_rope(module)
         if not is_table and (not model_checks.is_library_class(stock_class(module)) or self._is_gated(held)):
             return self.forward(held, args, kwargs)
         if (mixed := self._enter_mixture(held, args, kwargs)) is not None:
@@ -322,7 +331,8 @@ class StepTracer(Tracer):
 
     def _call_whole(self, node: Node, state: Any = None) -> Any:
         with state_unchanged(copy := self.examples.module(node.held), state):
-            return self._evaluate(node, copy.forward, f"a {type(node.held).__name__}")
+            forward = longrope.with_fixed_frequencies(copy) if longrope.is_used_by(copy) else copy.forward
+            return self._evaluate(node, forward, f"a {type(node.held).__name__}")
 
     def _enter_or_recur(self, held: Held, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         count = len(self.nodes)
