@@ -237,6 +237,21 @@ def test_explain_says_what_is_replaced_and_changes_nothing():
     assert type(model.model.norm) is LLAMA.LlamaRMSNorm and ops.explain(ops.patch(model)) == lines
 
 
+def test_what_explain_says_runs_whichever_models_came_before():
+    for activation, op in (("silu", "swiglu"), ("gelu_new", "geglu"), ("relu", None)):
+        model = ops.patch(tiny("llama", hidden_act=activation))
+        with counted_ops() as counts:
+            model(IDS)
+        assert set(counts) & {"swiglu", "geglu"} == {op} - {None}
+        (line,) = (each for each in ops.explain(model) if each.startswith("LlamaMLP"))
+        assert line == f"LlamaMLP: runs {op}" if op else "left, since it has no gated SiLU" in line
+
+
+def test_explain_does_not_blame_a_gated_norm_for_its_second_argument():
+    gated = module_of(lambda self, x, gate: unit(x) * gate, False)
+    assert ops.explain(gated) == {"Own: left, since it computes none of our ops": 1}
+
+
 def test_on_the_meta_device_and_without_random_numbers():
     stock = tiny("phi3")
     with torch.device("meta"):

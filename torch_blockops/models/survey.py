@@ -13,7 +13,7 @@ from torch_blockops.models import stock_experts
 from torch_blockops.models.recognition import attentions
 from torch_blockops.models.recognition.gates import ACTIVATIONS
 from torch_blockops.models.recognition.norms import NORMS, NOT_A_NORM
-from torch_blockops.models.recognition.rewiring import REWIRINGS
+from torch_blockops.models.recognition.rewiring import NOTHING_TO_FUSE, REWIRINGS
 from torch_blockops.tracing.tracer import stock_class
 
 # These libraries' modules are single ops, containers or wrappers. There is nothing in them to fuse.
@@ -103,7 +103,8 @@ def _of_other(module: Module) -> Verdict | None:
         return Verdict(module, None, reason) if reason else Verdict(module, "experts", "experts_mlp")
     rewiring = REWIRINGS.learn(module)
     if rewiring.result:
-        return Verdict(module, "rewired", " and ".join(rewiring.result.ops))
+        ops = rewiring.result.ops_in(module)
+        return Verdict(module, "rewired", " and ".join(ops)) if ops else Verdict(module, None, NOTHING_TO_FUSE)
     if has_children:
         return Verdict(module, None, rewiring.reason)
     return Verdict(module, None, "it computes none of our ops" if norm.reason == NOT_A_NORM else norm.reason)

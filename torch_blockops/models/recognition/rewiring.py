@@ -24,11 +24,14 @@ from torch_blockops.tracing.symbols import Held, Symbol
 from torch_blockops.tracing.tracer import Facts, Tracer, paths, stock_class
 
 NOTHING_TO_FUSE = "it has no gated SiLU or tanh GELU, and no add before an RMSNorm"
+_ADD_NORM = "fused_add_rms_norm"
 
 
 class Rewiring(NamedTuple):
     forward: Callable[..., Any]
     ops: tuple[str, ...]
+    # Those that run in one module. Its children may be of other kinds than the traced module's were.
+    ops_in: Callable[[Module], list[str]]
 
 
 class _Tracer(Tracer):
@@ -77,8 +80,8 @@ def _read_in_time(nodes: list[Node], result: Any) -> None:
             node.kind, node.target, node.args = "function", _kept, (read,)
 
 
-def _fuse(nodes: list[Node], result: Any) -> list[str]:
-    """Change the nodes in place, and return the ops that were put in."""
+def _fuse(nodes: list[Node], result: Any) -> list[tuple[str, str]]:
+    """Change the nodes in place, and return each op that was put in, with the source of its child if it has one."""
     users, ops = users_of(nodes, result), []
     for node in list(nodes):
         at = nodes.index(node) if node in nodes else 0
@@ -91,7 +94,7 @@ def _fuse(nodes: list[Node], result: Any) -> list[str]:
             node.kind, node.target, node.kwargs = "function", fusions.gated, {}
             node.args = activation, gate.gate, gate.up
             nodes[:] = [each for each in nodes if each not in gate.steps]
-            ops.append(gate.op)
+            ops.append((gate.op, activation.target if type(activation) is Node else ""))
         elif (terms := arguments(node, "add")) and all(type(each) is Node and each.kind != "read" for each in terms):
             norm = next((each for each in users[node] if each is not None and each.kind == "module"), None)
             if norm is None or (norm.args, norm.kwargs) != ((node,), {}) or not NORMS.of(norm.held):
@@ -102,7 +105,7 @@ def _fuse(nodes: list[Node], result: Any) -> list[str]:
                 nodes[at:at] = module, fused
                 for place, each in enumerate((norm, node)):
                     each.kind, each.target, each.args, each.kwargs = "function", operator.getitem, (fused, place), {}
-                ops.append("fused_add_rms_norm")
+                ops.append((_ADD_NORM, module.target))
     return ops
 
 
@@ -169,7 +172,21 @@ def _recognize(module: Any, facts: Facts, _: None) -> Rewiring:
     ]
     forward = facts.function(", ".join(["self", *parameters, *(f"**{name}" for name in rest)]), texts.pop())
     _confirm(module, forward, code.undecorated(stock), len(named), calls)
-    return Rewiring(code.redecorated(stock, forward), tuple(dict.fromkeys(ops)))
+    children = facts.function("self", [f"return [{', '.join(source or 'None' for _, source in ops)}]"])
+
+    def ops_in(module: Module) -> list[str]:
+        found = (_op_with(op, child) for (op, _), child in zip(ops, children(module), strict=True))
+        return [op for op in dict.fromkeys(found) if op]
+
+    return Rewiring(code.redecorated(stock, forward), tuple(dict(ops)), ops_in)
+
+
+def _op_with(op: str, child: Module | None) -> str | None:
+    if child is None:
+        return op
+    if op == _ADD_NORM:
+        return op if NORMS.of(child) else None
+    return ACTIVATIONS.of(child)
 
 
 def _kinds(child: Module) -> tuple[bool, bool]:
