@@ -234,6 +234,11 @@ def test_what_load_cannot_do_is_named(options, error, message, packed):
         ops.load(packed, **options)
 
 
+def test_keywords_that_ask_for_nothing_are_taken(packed):
+    model = ops.load(packed, output_loading_info=False, use_kernels=False, key_mapping=None, adapter_kwargs={})
+    assert model.config.to_dict() == ops.load(packed).config.to_dict()
+
+
 def test_remote_code_runs_only_if_asked_to(packed, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -31,18 +31,23 @@ def assert_holds(folder, original, values, device="cpu"):
     assert torch.equal(ops.load(folder / "again", device=device)(ids).logits, model(ids).logits)
 
 
-@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16"])
+PRESETS = {name: {name: ["Linear"]} for name in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16")}
+PRESETS["mixed"] = {"MXFP4A16": ["re:.*mlp.*proj"], "FP8_BLOCK": ["re:.*[qk]_proj"], "FP8_DYNAMIC": ["re:.*[vo]_proj"]}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
 def test_compressed_tensors(preset, device, tmp_path):
     library = pytest.importorskip("compressed_tensors")
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 
     model, values = tiny("qwen2", num_key_value_heads=4).requires_grad_(False), {}
-    apply_quantization_config(model, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"]))
+    apply_quantization_config(model, QuantizationConfig(config_groups=dict(PRESETS[preset]), ignore=["lm_head"]))
     for name, layer in model.named_modules():
         if hasattr(layer, "weight_scale"):
             draw = torch.rand(layer.weight_scale.shape)
-            layer.weight_scale.copy_(2 ** (-4 - draw.round()) if preset == "MXFP4A16" else (1 + draw) / 1024)
+            is_mxfp4 = layer.quantization_scheme.weights.num_bits == 4
+            layer.weight_scale.copy_(2 ** (-4 - draw.round()) if is_mxfp4 else (1 + draw) / 1024)
             rounded = fake_quantize(layer.weight, layer.weight_scale, None, layer.quantization_scheme.weights)
             values[f"{name}.weight"] = rounded
         if hasattr(layer, "input_scale"):

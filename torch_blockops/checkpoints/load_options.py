@@ -21,6 +21,11 @@ _FIXED = {
     "offload_buffers": (True, "quantized weights are buffers"),
     "quantization_config": (None, "the files or `quantize` give the format"),
 }
+# They ask for nothing while they are None or False, as a wrapper of `from_pretrained` passes them.
+_UNUSED = (
+    *("output_loading_info", "use_kernels", "kernel_config", "key_mapping", "adapter_kwargs", "gguf_file"),
+    *("device_mesh", "code_revision", "disable_mmap", "offload_state_dict"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class LoadOptions:
 
     @classmethod
     def of(cls, device: Any, dtype: Any, keywords: dict[str, Any]) -> "LoadOptions":
-        rest = dict(keywords)
+        rest = {name: value for name, value in keywords.items() if name not in _UNUSED or value}
 
         def taken(names: tuple[str, ...]) -> dict[str, Any]:
             return {name: value for name in names if (value := rest.pop(name, None)) is not None}
