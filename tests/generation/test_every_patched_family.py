@@ -170,7 +170,7 @@ def test_a_chat_continues_from_a_recurrent_state(device, monkeypatch):
     assert relative_error(*results) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["Qwen3VL", "Qwen3_5"])
+@pytest.mark.parametrize("family", ["Qwen3VL", "Qwen3_5", "Qwen3_5Moe"])
 def test_an_image_and_its_positions(family, device):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6], "partial_rotary_factor": 1.0}
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -181,6 +181,8 @@ def test_an_image_and_its_positions(family, device):
         vision["deepstack_visual_indexes"] = [0]
     else:
         text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+    if family == "Qwen3_5Moe":
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     config = getattr(transformers, f"{family}Config")(
         text_config=text | {"initializer_range": 0.2},
         vision_config=vision,
@@ -195,6 +197,43 @@ def test_an_image_and_its_positions(family, device):
     inputs["mm_token_type_ids"] = (inputs["input_ids"] == VOCABULARY).int()
     image = {"pixel_values": torch.randn(32, 12), "image_grid_thw": torch.tensor([[1, 4, 4]] * 2)}
     assert takes_the_fast_loop(ours, stock, device, **inputs, **{key: each.to(device) for key, each in image.items()})
+
+
+_VISION = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1}
+_SQUARE = _VISION | {"image_size": 16, "patch_size": 4}
+_MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+# The text model and its settings, and the other settings. Each makes four tokens of an image.
+WITH_VISION = {
+    "Gemma3": ("gemma3", {}, {"vision_config": _SQUARE, "mm_tokens_per_image": 4}),
+    "Gemma4": (
+        "Gemma4",
+        _MIXED_LAYERS | {"vocab_size_per_layer_input": 96, "use_bidirectional_attention": "vision"},
+        {"vision_config": _VISION | {"num_key_value_heads": 1, "patch_size": 2, "pooling_kernel_size": 2}},
+    ),
+    "Llama4": (
+        "Llama4",
+        {"intermediate_size_mlp": 64, "attention_chunk_size": 6, "num_local_experts": 4, "no_rope_layers": [1, 0]},
+        {"vision_config": _SQUARE | {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}},
+    ),
+    "Mistral3": ("Ministral3", {}, {"vision_config": _SQUARE | {"model_type": "pixtral", "head_dim": 32}}),
+}
+
+
+@pytest.mark.parametrize("family", WITH_VISION)
+def test_an_image_among_plain_positions(family, device):
+    text, text_settings, settings = copy.deepcopy(WITH_VISION[family])
+    model_class, inputs = getattr(transformers, f"{family}ForConditionalGeneration"), padded("cpu")
+    config = model_class.config_class(text_config=tiny(text, **text_settings).config.to_dict(), **settings)
+    inputs["input_ids"][:, 3:7] = config.image_token_id = 1
+    inputs["pixel_values"], is_image = torch.rand(2, 3, 16, 16), (inputs["input_ids"] == 1).long()
+    places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).expand(2, 16, 2)
+    inputs |= {
+        "Gemma3": {"token_type_ids": is_image},
+        "Gemma4": {"mm_token_type_ids": is_image, "pixel_values": torch.rand(2, 16, 12), "image_position_ids": places},
+        "Mistral3": {"image_sizes": torch.full((2, 2), 16)},
+    }.get(family, {})
+    stock, inputs = randomized(model_class(config)).to(device).eval(), {k: v.to(device) for k, v in inputs.items()}
+    assert takes_the_fast_loop(ops.patch(copy.deepcopy(stock)), stock, device, **inputs)
 
 
 if __name__ == "__main__":

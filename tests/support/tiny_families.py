@@ -37,15 +37,45 @@ _PAIRS = (
     "moe_topk moe_k top_k_experts o_groups eos_token_id"
 )
 _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()} | dict.fromkeys(_PAIRS.split(), 2)
+_INKLING = {"unpadded_vocab_size": 160, "swa_num_attention_heads": 2, "swa_num_key_value_heads": 2}
 _OWN_SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
+    "bailing_hybrid": {
+        **{"num_experts": 4, "num_experts_per_token": 2, "num_expert_group": 1, "layer_group_size": 2},
+        **{"linear_head_dim": 64, "linear_num_heads": 2, "qk_head_dim": 64},
+    },
     "codegen": {"n_head": 4},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}}
+    },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
     "gemma4_text": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "inkling2_loop_text": {
+        **_INKLING,
+        "num_hidden_layers": 3,
+        "n_layers_per_attn_res_block": 1,
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 2,
+    },
+    "inkling2_text": _INKLING,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1": {"num_experts": 4},
+    "kolibri1_1": {
+        **{"num_experts": 4, "mlp_only_layers": [0], "layer_types": ["sliding_attention", "indexed_attention"]},
+        **{"num_attention_heads": 4, "num_key_value_heads": 1, "index_num_heads": 1, "index_layers": [1]},
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "longcat_flash": {"head_dim": 32, "qk_head_dim": 64},
     "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_attention_heads": 4},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": ["hybrid"] * 2, "attention_head_dim": 128, "attention_hidden_size": 256},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
