@@ -21,7 +21,7 @@ FAST, PATCHED, REFUSED = "Patched, with the fast `generate`", "Patched, with the
 MUST_BE_FAST = (
     *("llama", "llama4_text", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_5_text", "qwen3_5_moe_text"),
     *("gemma2", "gemma3_text", "gemma4_text", "phi3", "olmo2", "olmo3", "granite", "smollm3", "glm4"),
-    *("qwen3_moe", "mixtral", "gpt_oss", "glm4_moe"),
+    *("qwen3_moe", "mixtral", "gpt_oss", "glm4_moe", "gemma4_unified"),
 )
 SAMPLE = "llama4_text", "qwen3_5_text", "gemma4_text", "phi3", "olmo3", "glm4", "gpt_oss", "deepseek_v3", "gpt2"
 FAMILIES = [each if each in SAMPLE else pytest.param(each, marks=pytest.mark.full) for each in CAUSAL_FAMILIES]
@@ -210,6 +210,11 @@ WITH_VISION = {
         _MIXED_LAYERS | {"vocab_size_per_layer_input": 96, "use_bidirectional_attention": "vision"},
         {"vision_config": _VISION | {"num_key_value_heads": 1, "patch_size": 2, "pooling_kernel_size": 2}},
     ),
+    "Gemma4Unified": (
+        "Gemma4Unified",
+        _MIXED_LAYERS | {"use_bidirectional_attention": "vision"},
+        {"vision_config": {"patch_size": 2, "pooling_kernel_size": 1, "mm_embed_dim": 32, "output_proj_dims": 32}},
+    ),
     "Llama4": (
         "Llama4",
         {"intermediate_size_mlp": 64, "attention_chunk_size": 6, "num_local_experts": 4, "no_rope_layers": [1, 0]},
@@ -227,11 +232,13 @@ def test_an_image_among_plain_positions(family, device):
     inputs["input_ids"][:, 3:7] = config.image_token_id = 1
     inputs["pixel_values"], is_image = torch.rand(2, 3, 16, 16), (inputs["input_ids"] == 1).long()
     places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).expand(2, 16, 2)
+    places = places[:, :4] if family == "Gemma4Unified" else places
+    patches = {"pixel_values": torch.rand(2, places.shape[1], 12), "image_position_ids": places}
     inputs |= {
         "Gemma3": {"token_type_ids": is_image},
-        "Gemma4": {"mm_token_type_ids": is_image, "pixel_values": torch.rand(2, 16, 12), "image_position_ids": places},
+        "Gemma4": {"mm_token_type_ids": is_image} | patches,
         "Mistral3": {"image_sizes": torch.full((2, 2), 16)},
-    }.get(family, {})
+    }.get(family.removesuffix("Unified"), {})
     stock, inputs = randomized(model_class(config)).to(device).eval(), {k: v.to(device) for k, v in inputs.items()}
     assert takes_the_fast_loop(ops.patch(copy.deepcopy(stock)), stock, device, **inputs)
 

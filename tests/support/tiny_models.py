@@ -33,7 +33,7 @@ _GEMMA = {"layer_types": ["sliding_attention", "full_attention"], "sliding_windo
 
 def tiny(family, dtype=torch.float32, device="cpu", **config_overrides):
     """A causal language model in eval mode, with the same weights at every call."""
-    model_class = getattr(transformers, f"{family.capitalize()}ForCausalLM")
+    model_class = getattr(transformers, f"{family[0].upper()}{family[1:]}ForCausalLM")
     settings = _SIZES | (_GEMMA if family == "gemma3" else {}) | config_overrides
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
+from torch_blockops import _compat
 from torch_blockops.models import originals
 from torch_blockops.tracing.algebra import Terms
 from torch_blockops.tracing.graph import Node, Untraceable, leaves
@@ -54,6 +55,8 @@ def mask_from(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     config, name = given["config"], function.__name__
     if type(given.get("attention_mask")) is Mask:
         return given["attention_mask"]
+    if _is_all_text(given.get("block_sequence_ids")):
+        del given["block_sequence_ids"]
     overlays = [
         key for key, each in given.items() if key not in _MASK_INPUTS and each is not None and type(each) is not bool
     ]
@@ -69,6 +72,14 @@ def mask_from(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     sizes = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
     kinds = [kind for kind, size in sizes.items() if getattr(config, size, None) is not None]
     return _mask(_MASKS[(*kinds, "full_attention")[0]], config)
+
+
+def _is_all_text(blocks: Any) -> bool:
+    """An image's tokens share a block, within which they see ahead. Those of text have -1."""
+    if type(blocks) is not Symbol or blocks.node_.target is not torch.full:
+        return False
+    node = blocks.node_
+    return node.args[1:] == (-1,) and node.example.dtype is torch.int64 and not _compat.version_of(node.example)
 
 
 def _mask(maker: str, config: Any) -> Mask | None:
