@@ -19,7 +19,7 @@ from torch import Tensor
 
 import torch_blockops
 
-# bf16 comes before anything is quantized, so its set-up includes importing the DSL.
+# bf16 comes before anything is quantized, so its first call includes importing the DSL.
 CASES = "stock", "bf16", "nvfp4", "mxfp4", "fp8", "top_p", "longer_prompt", "prefill", "batch"
 SIZES = {
     "vocab_size": 128256,

@@ -160,7 +160,7 @@ def test_only_counted_tokens_are_multiplied(reduction, frozen, products):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_two_chunks_of_logits_are_alive_at_most(reduction):
+def test_one_chunk_of_logits_is_alive_at_most(reduction):
     made, peaks = {}, []
 
     class Watching(TorchDispatchMode):
@@ -174,7 +174,7 @@ def test_two_chunks_of_logits_are_alive_at_most(reduction):
     args = inputs()
     with Watching():
         results(linear_cross_entropy, *args, reduction=reduction, chunk_size=8)
-    assert max(peaks) == 16
+    assert max(peaks) == 8
 
 
 def test_a_retained_graph_gives_the_gradients_again():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_blockops import gpu
 from torch_blockops.checkpoints.assembly import adapter_warnings, assembled, blocks_beyond, contradiction_in
 from torch_blockops.checkpoints.contents import Contents, Pending, rounded_contents, stored_contents
 from torch_blockops.checkpoints.description import record_in_config
@@ -98,6 +99,9 @@ def load(
     model.name_or_path = model.config.name_or_path = os.fspath(folder_or_name)
     if contents.pending:
         record_in_config(model, described_settings(source.folder))
+    # The DSL takes seconds to import, which a server's first request should not wait for.
+    for index in {each.get_device() for each in model.buffers() if each.is_cuda}:
+        gpu.runs_kernels(index)
     return model.requires_grad_(False).eval()
 
 
