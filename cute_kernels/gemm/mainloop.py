@@ -2,19 +2,19 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
 from cute_kernels.core import mma, ptx
-from cute_kernels.core.control import pick, when
+from cute_kernels.core.control import pick
 from cute_kernels.core.numbers import ELEMENT_TYPES, fragment_of
 from cute_kernels.core.tile import ceil_div
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.shared import SharedLayout
 from cute_kernels.gemm.tile import STEP, VECTORS, WEIGHT_ROWS, X_ROWS
-from cute_kernels.gemm.weights.format import Locate, WeightFormat
+from cute_kernels.gemm.weights.format import Locate
 from cute_kernels.runtime.device import Architecture
 
 # From one of a warp's weight tiles and one of a step's vectors to the two A fragments that they decode to.
@@ -45,29 +45,13 @@ class MainLoop:
         """Add one stage. The addresses are those from which its panels' places count."""
         for start in range(0, self.tile.depth, self.tile.warps_k * STEP):
             if not self.format.has_step_scales:
-                self._add_step(self._locators(stage, weights, start), x, start)
+                self._multiply(self.sums, self._fragments(stage, weights, start), x, start)
                 continue
             scales = self._step_scales(stage * (self.tile.depth // STEP) + start // STEP + self.warp_k)
-            fragments = self._fragments(self.format, self._locators(stage, weights, start))
-            self._multiply(of_step := self._zeros(), fragments, x, start)
+            self._multiply(of_step := self._zeros(), self._fragments(stage, weights, start), x, start)
             for weight_tile, (sums, more) in enumerate(zip(self.sums, of_step, strict=True)):
                 for (total, part), at in itertools.product(zip(sums, more, strict=True), range(4)):
                     total[at] = ptx.fma(part[at], scales[2 * weight_tile + at // 2], total[at])
-
-    def _add_step(self, rows: list[Locate], x: Int32, start: int) -> None:
-        fragments, excess = self._fragments(self.format, rows), self.format.excess(self.dtype)
-
-        def with_excess() -> None:
-            factors = self._fragments(cast(WeightFormat, excess), rows)
-
-            def whole(*at: int) -> list[list[Uint32]]:
-                pairs = (zip(*each, strict=True) for each in zip(fragments(*at), factors(*at), strict=True))
-                return [[ptx.multiply_pairs(*pair, self.dtype) for pair in each] for each in pairs]
-
-            self._multiply(self.sums, whole, x, start)
-
-        has_excess = excess is not None and self.format.has_excess([locate(1, 0) for locate in rows], 1)
-        when(has_excess, with_excess, lambda: self._multiply(self.sums, fragments, x, start))
 
     def _step_scales(self, step: Int32) -> list[Float32]:
         """For each of this thread's rows. Past the weight's last row or step, any of its own scales will do."""
@@ -96,9 +80,7 @@ class MainLoop:
         """Of this thread's 32 values, within a row of a panel."""
         return (4 * self.warp_k + self.quarter) * (step_bytes // 4)
 
-    def _locators(self, stage: Int32, weights: Int32, start: int) -> list[Locate]:
-        """For each of this thread's rows."""
-
+    def _fragments(self, stage: Int32, weights: Int32, start: int) -> Fragments:
         def locator(more_rows: int) -> Locate:
             def locate(index: int, more_bytes: int) -> Int32:
                 plane, panel = self.format.planes[index], self.layout.weights[index]
@@ -108,10 +90,8 @@ class MainLoop:
 
             return locate
 
-        return [locator(half) for half in range(0, self.tile.weight_tiles * WEIGHT_ROWS, WEIGHT_ROWS // 2)]
-
-    def _fragments(self, format: WeightFormat, rows: list[Locate]) -> Fragments:
-        decoders = [format.load(locate, self.dtype, self.architecture) for locate in rows]
+        halves = range(0, self.tile.weight_tiles * WEIGHT_ROWS, WEIGHT_ROWS // 2)
+        decoders = [self.format.load(locator(half), self.dtype, self.architecture) for half in halves]
 
         def fragments(weight_tile: int, vector: int) -> list[list[Uint32]]:
             upper, lower = decoders[2 * weight_tile](vector), decoders[2 * weight_tile + 1](vector)

@@ -65,3 +65,30 @@ class Product:
         assert_accurate(y, rows @ weight.T + bias, slack=error * (rows.abs() @ weight.abs().T + bias.abs()).cpu())
         assert_same_bits(self(x), y)
         return y
+
+
+def columns(function, width, rows, dtype, device):
+    """The weight as the product sees it."""
+    return torch.cat([function(x) for x in torch.eye(width, dtype=dtype, device=device).split(rows)]).T.cpu()
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def check_every_mxfp4_code(width, rows, dtype, device, most_other_scale=140):
+    """Row `16 * scale + code` has that code once, among zeros. The blocks around it have other scales."""
+    index = torch.arange(4096)
+    places, codes = index * 37 % width, torch.zeros(4096, width, dtype=torch.uint8)
+    scales = torch.randint(110, most_other_scale, (4096, width // 32), dtype=torch.uint8)
+    codes[index, places], scales[index, places // 32] = (index % 16).byte(), (index // 16).byte()
+    weight = codes[:, 0::2] | codes[:, 1::2] << 4, scales
+    expected, on_device = decoded("mxfp4", *weight).to(dtype), [each.to(device) for each in weight]
+    actual = columns(lambda x: torch_blockops.mxfp4_linear(x, *on_device), width, rows, dtype, device)
+    exponents = index // 16 - 127
+    in_range = (exponents >= -24) & (exponents <= 15) if dtype == FP16 else exponents < 128
+    assert_equal(actual[index, places][in_range], expected[index, places][in_range])
+    # Beside a value that overflows, zero times infinity is NaN.
+    finite = in_range & expected.isfinite().all(1)
+    assert_equal(actual[finite], expected[finite])
+    assert actual[exponents == 128].isnan().all()

@@ -12,7 +12,17 @@ import torch
 import torch.nn.functional as F
 from ampere import as_on_ampere
 from paths import PRODUCT_PATHS
-from products import FOUR_BITS, FP8, OPS, Product, decoded, most_exact_rows
+from products import (
+    FOUR_BITS,
+    FP8,
+    OPS,
+    Product,
+    assert_equal,
+    check_every_mxfp4_code,
+    columns,
+    decoded,
+    most_exact_rows,
+)
 from tensors import BF16, E4M3, FP16, FP32, FP64
 from verify import assert_same_bits
 
@@ -23,33 +33,6 @@ from torch_blockops.nn.fp8_linear import FEW_ROWS
 WIDTH = 2880
 OUTPUTS = 203
 FORMATS = [*FOUR_BITS, "fp8-block"]
-
-
-def columns(function, width, rows, dtype, device):
-    """The weight as the product sees it."""
-    return torch.cat([function(x) for x in torch.eye(width, dtype=dtype, device=device).split(rows)]).T.cpu()
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-
-
-def check_every_mxfp4_code(width, rows, dtype, device):
-    """Row `16 * scale + code` has that code once, among zeros. The blocks around it have other scales."""
-    index = torch.arange(4096)
-    places, codes = index * 37 % width, torch.zeros(4096, width, dtype=torch.uint8)
-    scales = torch.randint(110, 140, (4096, width // 32), dtype=torch.uint8)
-    codes[index, places], scales[index, places // 32] = (index % 16).byte(), (index // 16).byte()
-    weight = codes[:, 0::2] | codes[:, 1::2] << 4, scales
-    expected, on_device = decoded("mxfp4", *weight).to(dtype), [each.to(device) for each in weight]
-    actual = columns(lambda x: torch_blockops.mxfp4_linear(x, *on_device), width, rows, dtype, device)
-    exponents = index // 16 - 127
-    in_range = (exponents >= -24) & (exponents <= 15) if dtype == FP16 else exponents < 128
-    assert_equal(actual[index, places][in_range], expected[index, places][in_range])
-    # Beside a value that overflows, zero times infinity is NaN.
-    finite = in_range & expected.isfinite().all(1)
-    assert_equal(actual[finite], expected[finite])
-    assert actual[exponents == 128].isnan().all()
 
 
 def check_every_fp8_code(format, rows, dtype, device):

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from products import FOUR_BITS, Product
+from products import FOUR_BITS, Product, check_every_mxfp4_code
 from samples import make_inputs
 from verify import assert_same_bits, verify
 
@@ -79,6 +79,17 @@ def test_sanitized_schedules_with_fp8_activations(option, format, width):
     for schedule in kinds_of_schedule(option.tile):
         with forced(option, schedule):
             verify("w4a8_linear", *inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("width", [256, 1024])
+@pytest.mark.parametrize("most_other_scale", [128, 140])
+def test_the_shortcut_is_exact_for_every_mxfp4_code_under_every_scale(width, most_other_scale):
+    """From the byte 128 on, a warp multiplies by the excess."""
+    option = next(each for each in tuning.OPTIONS if each.tile.warpgroups == 4)
+    with forced(option, Schedule(16, 0)):
+        check_every_mxfp4_code(width, option.tile.rows, torch.bfloat16, "cuda", most_other_scale)
 
 
 @pytest.mark.parametrize("clusters", [1, 57, 66, 114, 132])

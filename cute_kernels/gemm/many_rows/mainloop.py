@@ -22,7 +22,7 @@ from cute_kernels.gemm.panel import LINE
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.tile import SLAB
 from cute_kernels.gemm.weights import Fp4Format
-from cute_kernels.gemm.weights.format import Decode, Slabs, StageRow, WeightFormat
+from cute_kernels.gemm.weights.format import Decode, Shortcut, Slabs, StageRow, WeightFormat
 from cute_kernels.gemm.weights.fp4 import ENTRY_BYTES
 from cute_kernels.runtime.device import Architecture
 
@@ -39,6 +39,8 @@ class MainLoop:
         self.layout, self._architecture, self._shared = layout, architecture, shared
         self.tile, self.problem = tile, problem = layout.tile, layout.problem
         self._format, self._dtype = problem.weights, ELEMENT_TYPES[problem.dtype]
+        # With fewer warps to hide them, a shortcut's branches cost more than it saves.
+        self._shortcut = self._format.shortcut(self._dtype) if tile.warpgroups > 2 else None
         self._weights, self._x, self._x_in_use = Cursor(weights), Cursor(x), Cursor(x)
         thread = cute.arch.thread_idx()[0]
         self.warp, self.lane, self.quarter = cute.arch.make_warp_uniform(thread >> 5), thread & 31, thread & 3
@@ -136,7 +138,7 @@ class MainLoop:
         return fp4.reordered_slabs(row) if self.problem.has_reordered_x else format.slabs(row, scaling)
 
     def _add_excess(self, rows: list[StageRow], members: list[tuple[int, int]], fragments: list[cute.Tensor]) -> None:
-        excess = cast(WeightFormat, self._format.excess(self._dtype))
+        excess = cast(Shortcut, self._shortcut).excess
         slabs = [functools.cache(self._slabs(excess, row, None)) for row in rows]
         for (slab, index), fragment in zip(members, fragments, strict=True):
             for at, factors in enumerate(_fragment([load(slab) for load in slabs], index)):
@@ -151,10 +153,9 @@ class MainLoop:
         wgmmas = list(itertools.product(range(self.layout.depth // SLAB), range(per_slab)))
         self._weights.await_full()
         rows = [self._stage_row(segment, stage, *row) for row in self.rows]
-        slabs = [self._slabs(self._format, row, own) for row, own in zip(rows, scaling, strict=True)]
-        # Each of a row's threads looks at the scales of one slab.
-        clamps = not self.problem.has_fp8_x and self._format.excess(self._dtype) is not None
-        has_excess = clamps and self._format.has_excess([row.locate(1, 0) + 2 * self.quarter for row in rows], 2)
+        format = self._format if self._shortcut is None else self._shortcut.clamped
+        slabs = [self._slabs(format, row, own) for row, own in zip(rows, scaling, strict=True)]
+        has_excess = self._shortcut is not None and self._shortcut.has_excess(rows)
 
         @functools.cache
         def loaded(slab: int) -> list[Decode]:

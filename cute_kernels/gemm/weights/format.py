@@ -38,6 +38,15 @@ class Plane(NamedTuple):
         return values * self.step_bytes // STEP
 
 
+class Shortcut(NamedTuple):
+    """A cheaper decoder that clamps large scales, and one for what each of its values must then be multiplied by."""
+
+    clamped: "WeightFormat"
+    excess: "WeightFormat"
+    # By a whole warp, with each thread's rows: whether a scale of the stage may have been clamped.
+    has_excess: Callable[[Sequence[StageRow]], Any]
+
+
 @dataclass(frozen=True)
 class WeightFormat:
     """A product does not care in which order K is walked. So a format decodes as it likes, and x follows it."""
@@ -61,13 +70,8 @@ class WeightFormat:
         """For x as it lies."""
         raise NotImplementedError
 
-    def excess(self, dtype: Any) -> "WeightFormat | None":
-        """If the decoder clamps large scales, a format that decodes to what each value must then be multiplied by."""
+    def shortcut(self, dtype: Any) -> Shortcut | None:
         return None
-
-    def has_excess(self, addresses: Sequence[Int32], size: int) -> Any:
-        """By a whole warp: whether any of its threads' `size` scale bytes at these addresses may be clamped."""
-        raise NotImplementedError
 
     def in_order(self, pairs: Sequence[Uint32]) -> list[Uint32]:
         """Eight neighbouring values of x, paired as the weight's are."""
