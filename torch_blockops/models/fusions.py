@@ -16,7 +16,7 @@ from torch_blockops.models.originals import is_watched
 from torch_blockops.models.recognition.gates import ACTIVATIONS, FORMULAS, OPS
 from torch_blockops.models.recognition.norms import Norm, known_norm
 from torch_blockops.nn.fp4_linear import Fp8Rows
-from torch_blockops.training import fp8_producers
+from torch_blockops.training import fp8_producers, recomputing
 
 
 def _are_alike(first: Any, second: Any) -> bool:
@@ -55,19 +55,31 @@ def norm_for(module: Any, x: Any, readers: Sequence[Reader]) -> Any:
     return module(x)
 
 
+def _gated_op(activation: Any, gate: Any, up: Any) -> str:
+    """Empty if none stands for this activation of these factors."""
+    if not isinstance(activation, str):
+        activation = "" if is_watched(activation) else ACTIVATIONS.recall(activation, type(activation)) or ""
+    return activation if _are_alike(gate, up) else ""
+
+
 def gated(activation: Any, gate: Tensor, up: Tensor, readers: Sequence[Reader] = ()) -> Any:
     """`activation` is a module, or the name of an op."""
-    if isinstance(activation, str):
-        op, activation = activation, FORMULAS[activation]
-    else:
-        op = "" if is_watched(activation) else ACTIVATIONS.recall(activation, type(activation)) or ""
-    if not (op and _are_alike(gate, up)):
-        return activation(gate) * up
+    op = _gated_op(activation, gate, up)
+    if not op:
+        return (FORMULAS[activation] if isinstance(activation, str) else activation)(gate) * up
     if op == "swiglu" and (layers := training_layers(readers, gate, up)):
         return fp8_producers.swiglu(gate, up, any_learns(layers))
     if op == "swiglu" and are_wanted(readers, gate, up):
         return Fp8Rows(*swiglu_fp8(gate, up, block="row"), gate.dtype)
     return OPS[op](gate, up)
+
+
+def project_gated(owner: Any, layer: Any, x: Any, activation: Any, gate: Tensor, up: Tensor) -> Any:
+    """`layer(x)`, for an x that `gated` made of the last three."""
+    if torch.compiler.is_compiling() or not vars(owner).get(recomputing.RECOMPUTES) or type(x) is not Tensor:
+        return layer(x)
+    op = _gated_op(activation, gate, up) if x.requires_grad else ""
+    return recomputing.project(layer, x, recomputing.Recipe(OPS[op], gate, up)) if op else layer(x)
 
 
 def add_norm(module: Any, x: Tensor, residual: Tensor, readers: Sequence[Reader] = ()) -> tuple[Any, Tensor]:

@@ -12,6 +12,7 @@ from torch_blockops.models.survey import Verdict, summary, survey
 from torch_blockops.ops import checks
 from torch_blockops.tracing.tracer import stock_class
 from torch_blockops.training.fused_loss import language_models_in, set_fused_loss
+from torch_blockops.training.recomputing import RECOMPUTES
 
 _LOGGER = logging.getLogger("torch_blockops.patch")
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -25,7 +26,8 @@ def patch(model: Model, *, generate: bool = True, fused_loss: bool = False) -> M
 
     Args:
         generate: whether `model.generate` on a GPU replays a CUDA graph of fused layers, or runs the stock loop.
-        fused_loss: whether a call with `labels` uses `linear_cross_entropy`. Its `logits` are then None.
+        fused_loss: whether a call with `labels` uses `linear_cross_entropy`. Its `logits` are then None. To save more
+            memory, the backward pass then also computes each MLP's gated activation again.
     """
     checks.module("patch", model)
     verdicts = survey(model)
@@ -39,6 +41,8 @@ def patch(model: Model, *, generate: bool = True, fused_loss: bool = False) -> M
     with_fused_loss = language_models_in(model) if fused_loss else []
     for verdict in verdicts:
         _carry_out(verdict)
+        if verdict.kind == "rewired":
+            vars(verdict.module)[RECOMPUTES] = fused_loss
     for module in model.modules():
         if type(module) is torch.nn.Linear:
             vars(module)[patched.IN_PATCHED_MODEL] = True

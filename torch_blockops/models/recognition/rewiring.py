@@ -135,7 +135,17 @@ def _name_readers(nodes: list[Node], result: Any) -> None:
             if is_norm:
                 nodes.insert(0, module := Node("read", node.target))
                 node.kind, node.target, node.args = "function", fusions.norm_for, (module, *node.args)
+            if node.target is fusions.gated and len(readers) == 1:
+                _offer_factors(nodes, node, users[node][0])
             step.args += (readers,)
+
+
+def _offer_factors(nodes: list[Node], gated: Node, call: Any) -> None:
+    """The one child that reads a gated activation may save its factors instead."""
+    if (call.args, call.kwargs) == ((gated,), {}):
+        reads = Node("read", "self"), Node("read", call.target)
+        nodes[:0] = reads
+        call.kind, call.target, call.args = "function", fusions.project_gated, (*reads, gated, *gated.args)
 
 
 def _recognize(module: Any, facts: Facts, _: None) -> Rewiring:
