@@ -23,6 +23,10 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, T
     return rms_norm(h, weight), h
 
 
+def rms_norm_add(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    return rms_norm(x, weight) + residual
+
+
 def eager_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, EPS)
 

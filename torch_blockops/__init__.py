@@ -43,7 +43,7 @@ from torch_blockops.functional.mx import (
     swiglu_mxfp4,
     swiglu_mxfp8,
 )
-from torch_blockops.functional.norm import fused_add_rms_norm, fused_add_rms_norm_inplace, rms_norm
+from torch_blockops.functional.norm import fused_add_rms_norm, fused_add_rms_norm_inplace, rms_norm, rms_norm_add
 from torch_blockops.functional.nvfp4 import (
     dequantize_nvfp4,
     fused_add_rms_norm_nvfp4,
@@ -119,6 +119,7 @@ __all__ = [
     "quantize_mxfp8",
     "quantize_nvfp4",
     "rms_norm",
+    "rms_norm_add",
     "rms_norm_fp8",
     "rms_norm_fp8_dual",
     "rms_norm_mxfp4",

@@ -9,6 +9,7 @@ from benchmarks.cases.inputs import HIDDEN
 from benchmarks.contender import ours
 from benchmarks.formulas import EPS, ROPE_BASE
 from benchmarks.peers import floats as peers
+from benchmarks.peers import pytorch
 from benchmarks.results import LARGE
 from benchmarks.timing import Function
 
@@ -58,6 +59,12 @@ CASES = [
             ours("fused_add_rms_norm_inplace", lambda op, x, r, w: (op(x, r, w, EPS), r)),
         ],
         peers.add_rms_norm(),
+    ),
+    Case(
+        inputs.add_norm,
+        formulas.rms_norm_add,
+        [ours("rms_norm_add", lambda op, x, r, w: op(x, r, w, EPS))],
+        pytorch(formulas.rms_norm_add),
     ),
     Case(inputs.swiglu, formulas.swiglu, [ours("swiglu", lambda op, x: op(*x.chunk(2, -1)))], peers.swiglu()),
     _rope(interleaved=False),

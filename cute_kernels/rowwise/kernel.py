@@ -33,6 +33,7 @@ _PRODUCERS: dict[str, Callable[..., Producer]] = {
 }
 _ENCODERS: dict[str, Callable[..., Encoder]] = {
     "store": floats.Store,
+    "add_and_store": floats.AddAndStore,
     "nvfp4": nvfp4.Encode,
     "mx": mx.Encode,
     "fp8": fp8.Encode,

@@ -2,7 +2,7 @@
 
 import torch
 from samples import quantized_weight
-from tensors import BF16, E8M0, FP64, randn
+from tensors import BF16, E8M0, FP16, FP64, randn
 from verify import assert_accurate, assert_same_bits
 
 import torch_blockops

@@ -196,13 +196,11 @@ def test_the_ops_of_a_step(family, format, monkeypatch):
 
 
 @pytest.mark.full
-def test_the_sum_after_a_sublayers_norm_joins_the_next_norm():
+def test_the_sum_after_a_sublayers_norm_joins_that_norm():
     model, stock = pair("gemma3")
-    with counted_ops() as prefill:
-        model.generate(**options("cpu", max_new_tokens=1))
     with counted_ops() as counts:
         assert_same_tokens(model, stock, **options("cpu", max_new_tokens=2))
-    assert counts["fused_add_rms_norm"] - prefill["fused_add_rms_norm"] >= 2 * LAYERS
+    assert counts["rms_norm_add"] >= 2 * LAYERS
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])

@@ -135,6 +135,8 @@ CASES = [
     *case(["_rms_norm_backward"], "grad-h-shape", ValueError, {"grad_h": zeros(6, WIDTH)}),
     *case(["_qk_norm_rope_backward"], "grad-q-dtype", TypeError, {"grad_q": cast(FP32)}),
     *case(["_qk_norm_rope_backward"], "grad-k-heads", ValueError, {"grad_k": zeros(2, 4, 3, WIDTH)}),
+    *case(["rms_norm_add"], "residual-dtype", TypeError, {"residual": cast(FP32)}),
+    *case(["rms_norm_add"], "residual-shape", ValueError, {"residual": lambda residual: residual[:1]}),
     *case(["fused_add_rms_norm_inplace"], "expanded", ValueError, {"residual": expand}),
     *case([name for name in ROPES if name in MUTATED], "q-expanded", ValueError, {"q": expand}),
     *case([name for name in ROPES if name in MUTATED], "k-expanded", ValueError, {"k": expand}),

@@ -291,7 +291,7 @@ def test_empty_input_gives_gradients_of_zeros(name, device):
         n
         for n in OPS
         if n not in [*FLOAT_OPS, *MUTATED, "nvfp4_linear", "mxfp4_linear", "fp8_weight_linear", "fused_linear"]
-        and n not in ("w4a8_linear", "route_tokens", "experts_mlp")
+        and n not in ("w4a8_linear", "route_tokens", "experts_mlp", "rms_norm_add")
         and not n.startswith("fused_add")
     ],
 )
@@ -359,3 +359,10 @@ def test_forward_mode_is_refused_and_never_zero(device):
     x = torch.randn(2, 8, device=device)
     with pytest.raises(NotImplementedError, match="swiglu has no forward-mode"):
         torch.func.jvp(torch.ops.blockops.swiglu, (x, x), (x, x))
+
+
+def test_rms_norm_add_has_the_gradients_of_its_two_steps(device):
+    (x, residual, weight) = args = leaves(make_inputs("rms_norm_add", device)[0])
+    results = run("rms_norm_add", args, {})[0], run("rms_norm", (x, weight), {})[0] + residual
+    grads = cotangents(results[:1])
+    assert_same_bits(*(torch.autograd.grad(each, args, grads) for each in results))

@@ -15,6 +15,7 @@ def test_schemas():
         """\
 blockops::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, *, float weight_offset=0.) -> Tensor
 blockops::fused_add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, *, float weight_offset=0.) -> (Tensor, Tensor)
+blockops::rms_norm_add(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, *, float weight_offset=0.) -> Tensor
 blockops::fused_add_rms_norm_inplace(Tensor x, Tensor(a!) residual, Tensor? weight=None, float eps=9.9999999999999995e-07, *, float weight_offset=0.) -> Tensor
 blockops::swiglu(Tensor gate, Tensor up) -> Tensor
 blockops::geglu(Tensor gate, Tensor up) -> Tensor

@@ -123,7 +123,7 @@ def _row_op(name, device, shape, dtype, weight=SAME, residual=SAME, global_scale
     args = [(uneven if scales_itself else randn)(shape, dtype, device)]
     if name.startswith(("swiglu", "geglu")):
         args.append(randn(shape, dtype, device))
-    if name.startswith("fused_add"):
+    if name.startswith("fused_add") or name == "rms_norm_add":
         args.append(randn(shape, dtype if residual is SAME else residual, device))
     if "rms_norm" in name:
         args.append(None if weight is None else randn(shape[-1:], dtype if weight is SAME else weight, device))
@@ -418,6 +418,7 @@ def _fused(producer, format, by_row=_BY_ROW):
 _OPTIONS = {
     "rms_norm": _ROWS | _NORM | _ODD,
     "fused_add_rms_norm": _ROWS | _NORM | _ADD | _ODD,
+    "rms_norm_add": _ROWS | _NORM | _ODD,
     "fused_add_rms_norm_inplace": _ROWS | _NORM | _ADD | _ODD,
     "swiglu": _ROWS | _ODD,
     "geglu": _FEW,

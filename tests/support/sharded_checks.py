@@ -38,6 +38,7 @@ CASES = [
     ("rms_norm", (3, 5, 128), (0, 1), {}),
     ("rms_norm", (3, 128), (0,), dict(weight=None)),
     ("fused_add_rms_norm", (3, 5, 128), (0, 1), dict(weight_offset=1.0)),
+    ("rms_norm_add", (3, 5, 128), (0, 1), {}),
     ("fused_add_rms_norm_inplace", (3, 5, 128), (0, 1), {}),
     ("swiglu", (3, 256), (0, 1), {}),
     ("geglu", (3, 256), (0, 1), {}),

@@ -97,6 +97,9 @@ def verify(name, args, kwargs):
         assert name in HEAD_OPS or result.is_contiguous() or (index % 2 and kwargs.get("scale_layout") == "column")
     if name in FUSED + FUSED_DUALS:
         _check_fused(name, results, args, kwargs)
+    elif name == "rms_norm_add":
+        x, residual, *rest = args
+        assert_same_bits(results[0], (verify("rms_norm", (x, *rest), kwargs)[0] + residual).contiguous())
     elif name == "qk_norm_rope":
         _check_qk_norm_rope(results, *args, **kwargs)
     elif name == "_qk_norm_rope_backward":

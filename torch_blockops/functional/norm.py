@@ -27,3 +27,10 @@ def fused_add_rms_norm_inplace(
 ) -> Tensor:
     """Like `fused_add_rms_norm`, but store `h` in `residual` and return `y` alone. It has no gradient."""
     return call("fused_add_rms_norm_inplace", x, residual, weight, eps, weight_offset=weight_offset)
+
+
+def rms_norm_add(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
+) -> Tensor:
+    """Return `rms_norm(x) + residual`, with the bits of those two steps, for a norm that follows its sublayer."""
+    return call("rms_norm_add", x, residual, weight, eps, weight_offset=weight_offset)

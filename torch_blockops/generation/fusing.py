@@ -42,8 +42,6 @@ class _Fuser:
         for node in self._nodes:
             if node.target is launches.attend:
                 self._fuse_heads(node)
-            elif norm := self._norm_at(node):
-                self._fuse_sum_of_norm(node, norm)
         by_gate = {gate.gate: node for node, gate in gates.items()}
         unfused = set(gates)
         for node in self._nodes:
@@ -53,6 +51,9 @@ class _Fuser:
             if group and node not in unfused and all(self._can_join(node, part) for part in parts):
                 takes_norm = self._users[node] == group and self._can_move(node, *group)
                 unfused -= {self._fuse_products(node, part, takes_norm, gates, by_gate) for part in parts}
+        for node in self._nodes:
+            if node not in self._gone and (norm := self._norm_at(node)):
+                self._fuse_sum_of_norm(node, norm)
         for node in unfused:
             gate = gates[node]
             _become(node, fusions.gated, gate.op, gate.gate, gate.up)
@@ -86,15 +87,10 @@ class _Fuser:
 
     def _fuse_sum_of_norm(self, node: Node, norm: Norm) -> None:
         """No product can add a sublayer's normalized output, and PyTorch's add would not overlap its neighbours."""
-        total = node.args[0]
-        terms = arguments(total, "add")
-        if terms is None or not all(type(each) is Node and _are_alike(each, total) for each in terms):
-            return
-        if any(map(self._norm_at, terms)) and self._can_move(total, node):
-            module = self._new(total, "read", node.target)
-            pair = self._new(total, "function", launches.add_and_norm, *terms, norm, module)
-            _become(node, operator.getitem, pair, 0)
-            _become(total, operator.getitem, pair, 1)
+        if added := self._added_to(node):
+            total, residual = added
+            self._gone.add(node)
+            _become(total, launches.norm_and_add, node.args[0], residual, norm, self._new(total, "read", node.target))
 
     def _can_join(self, x: Node, group: Sequence[Node]) -> bool:
         return (
@@ -150,7 +146,7 @@ class _Fuser:
         return (node, steps) if is_private and self._can_move(node, *steps) else None
 
     def _added_to(self, product: Node) -> tuple[Node, Node] | None:
-        """The sum that alone reads this product, and its other term."""
+        """The sum that alone reads this product or norm, and its other term."""
         add, *others = self._users[product] or [None]
         terms = arguments(add, "add")
         if add is None or others or terms is None or not self._can_move(product, add):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_blockops.functional.attention import decode_attention
 from torch_blockops.functional.fused_linear import fused_linear
-from torch_blockops.functional.norm import fused_add_rms_norm
+from torch_blockops.functional.norm import rms_norm_add
 from torch_blockops.models import fusions
 from torch_blockops.models.recognition.norms import Norm
 from torch_blockops.models.recognition.rotations import Rotation
@@ -93,8 +93,8 @@ def project(
     return y if activation or len(linears) == 1 else y.split([each.shape[0] for each in options["weights"]], -1)
 
 
-def add_and_norm(x: Tensor, residual: Tensor, norm: Norm, module: Any) -> tuple[Tensor, Tensor]:
-    return fused_add_rms_norm(x, residual, *norm.parts(module), weight_offset=norm.weight_offset)
+def norm_and_add(x: Tensor, residual: Tensor, norm: Norm, module: Any) -> Tensor:
+    return rms_norm_add(x, residual, *norm.parts(module), weight_offset=norm.weight_offset)
 
 
 @dataclass(frozen=True)

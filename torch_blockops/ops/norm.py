@@ -98,6 +98,23 @@ class _AddRmsNormInPlace(RowwiseCall):
         return super().launch((outputs, self.producer.residual))
 
 
+class _RmsNormAdd(RowwiseCall):
+    producer: RmsNorm
+
+    def __init__(self, op: str, x: Tensor, residual: Tensor, *args: Any, **kwargs: Any) -> None:
+        super().__init__(RmsNorm(op, x, *args, **kwargs))
+        checks.alike(op, "residual", residual, "x", x)
+        self.residual = residual
+
+    def reference(self) -> Outputs:
+        norm = self.producer
+        y = torch.ops.blockops.rms_norm.default(norm.lead, norm.weight, norm.eps, weight_offset=norm.weight_offset)
+        return (y + self.residual).contiguous()
+
+    def launch(self, outputs: Any) -> Any:
+        return gpu.kernels.rowwise.launch(self.producer.kernel(), (("add_and_store",), (self.residual, outputs), ()))
+
+
 class _RmsNormBackward(Call):
     def __init__(
         self,
@@ -189,6 +206,13 @@ define(
     lambda *args, **kwargs: RowwiseCall(AddRmsNorm(*args, **kwargs)),
     parallelism=AddRmsNorm.parallelism,
     autocast=AddRmsNorm.autocast,
+)
+define(
+    f"rms_norm_add(Tensor x, Tensor residual, {_ARGUMENTS}) -> Tensor",
+    _RmsNormAdd,
+    derivative=Derivative.COMPOSED,
+    parallelism=AddRmsNorm.parallelism,
+    autocast=casts.widen_pair,
 )
 define(
     f"fused_add_rms_norm_inplace(Tensor x, Tensor(a!) residual, {_ARGUMENTS}) -> Tensor",
