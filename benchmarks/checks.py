@@ -20,12 +20,12 @@ def as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
     return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
 
-def check_floats(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+def check_floats(outputs: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = _FLOAT_TOLERANCE) -> None:
     for index, (got, want) in enumerate(zip(outputs, expected, strict=True)):
         if got.dtype != want.dtype:
             raise WrongOutputError(f"output {index} is {got.dtype}, not {want.dtype}")
         error = _row_errors(got, want).max().item()
-        if not error <= _FLOAT_TOLERANCE:
+        if not error <= tolerance:
             raise WrongOutputError(f"a row of output {index} has a relative error of {error:.3g}")
 
 

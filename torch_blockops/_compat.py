@@ -38,6 +38,7 @@ empty_strided_cuda = _for_replay("torch:_C._dynamo.guards._empty_strided_cuda")
 current_device = _for_replay("torch:_C._cuda_getDevice")
 current_raw_stream = _for_replay("torch:_C._cuda_getCurrentRawStream")
 _dispatch_mode_count = _for_replay("torch:_C._len_torch_dispatch_stack")
+_saved_tensors_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
 _TELLS_DUAL_LEVEL = _for_replay("torch.autograd.forward_ad:_current_level") is not None
 _for_replay("torch.autograd.profiler:_is_profiler_enabled")
 
@@ -47,6 +48,16 @@ def is_watched(by_profiler_too: bool) -> bool:
     return (
         _dispatch_mode_count() or forward_ad._current_level >= 0 or (by_profiler_too and profiler._is_profiler_enabled)
     )
+
+
+def has_dispatch_mode() -> bool:
+    return _dispatch_mode_count is None or _dispatch_mode_count() > 0
+
+
+def is_checkpointed() -> bool:
+    """In either pass of non-reentrant checkpointing."""
+    hooks = _saved_tensors_hooks and _saved_tensors_hooks(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def may_have_tangents() -> bool:

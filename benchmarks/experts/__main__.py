@@ -30,7 +30,7 @@ def layer_jobs(model: str, contenders: Sequence[str], tokens: Sequence[int]) -> 
     mixture = MODELS[model]
     if stock := [name for name in contenders if name.startswith("stock")]:
         yield LayerJob(model, mixture, stock, tokens)
-    for group in (["ours", "ours+routing"], ["ours:bf16"], ["triton_kernels+routing"]):
+    for group in (["ours", "ours+routing"], ["ours+fp8"], ["ours:bf16"], ["triton_kernels+routing"]):
         for count in tokens:
             if names := [name for name in group if name in contenders and applies(name, mixture.format, count)]:
                 yield LayerJob(model, mixture, names, [count])

@@ -92,6 +92,12 @@ def _triton_kernels(experts: Any) -> Layer:
     return partial(run, matrices)
 
 
+def _with_fp8_activations(experts: QuantizedExperts) -> Layer:
+    twin = copy.copy(experts)
+    twin.activations = "fp8"
+    return partial(_run, twin)
+
+
 def _ours_in_bf16(experts: QuantizedExperts) -> Layer:
     return partial(_run, torch_blockops.patch(decoded(experts, "grouped_mm")))
 
@@ -99,6 +105,7 @@ def _ours_in_bf16(experts: QuantizedExperts) -> Layer:
 CONTENDERS: dict[str, Callable[[QuantizedExperts], Layer]] = {
     "ours": lambda experts: partial(_run, experts),
     "ours+routing": lambda experts: partial(_route_and_run, experts),
+    "ours+fp8": _with_fp8_activations,
     "ours:bf16": _ours_in_bf16,
     "stock:grouped_mm": lambda experts: partial(_run, decoded(experts, "grouped_mm")),
     "stock:batched_mm": lambda experts: partial(_run, decoded(experts, "batched_mm")),
@@ -110,6 +117,7 @@ def applies(contender: str, format: str, tokens: int) -> bool:
     """`batched_mm` copies an expert for each pick, and `patch` leaves gpt-oss's transposed experts."""
     only = {
         "stock:batched_mm": tokens <= 16,
+        "ours+fp8": tokens >= 2048,
         "triton_kernels+routing": format == "mxfp4",
         "ours:bf16": format == "nvfp4",
     }

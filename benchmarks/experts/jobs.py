@@ -22,6 +22,8 @@ from benchmarks.workers import Job, Steps, Trying
 _LAYERS, _ROUTINGS = 8, 16
 # The least share of a layer's experts that a prompt must reach.
 _LEAST_SPREAD = 0.5
+# Both operands of three products are rounded to E4M3, each by 2.7%.
+_FP8_ERROR = 0.1
 
 
 class Record(NamedTuple):
@@ -93,15 +95,16 @@ class LayerJob(Job):
         del exact, self._experts
         torch.cuda.empty_cache()
 
-    def check(self, layer: Layer, count: int, exact: Any) -> None:
+    def check(self, layer: Layer, count: int, exact: Any, *tolerance: float) -> None:
         tokens = self._tokens(count)
-        check_floats([layer(tokens)], [exact(tokens.x.float(), tokens.indices, tokens.weights.float()).bfloat16()])
+        expected = exact(tokens.x.float(), tokens.indices, tokens.weights.float()).bfloat16()
+        check_floats([layer(tokens)], [expected], *tolerance)
 
     def _timed(self, name: str, exact: Any) -> Iterator[Record]:
         first = CONTENDERS[name](self._experts)
         layers = [first, *(copy.deepcopy(first) for _ in range(_LAYERS - 1))]
         for count in self._counts(name):
-            self.check(first, count, exact)
+            self.check(first, count, exact, *[_FP8_ERROR] * name.endswith("+fp8"))
             routings, keys = [self._tokens(count) for _ in range(_ROUTINGS)], ("layer", self.model, str(count))
             sets = [(layers[at % _LAYERS], tokens) for at, tokens in enumerate(routings)]
             # A first call plans, and a graph should hold the launches that later calls repeat.

@@ -25,6 +25,7 @@ SORTED = {
 SORTED_FP8 = {100: WideTile(128, weight_stages=4, group=2), 300: WideTile(160, group=2), 0: WideTile(192, group=2)}
 # From this many picks for each expert, FP8 activations are faster.
 LEAST_FP8_PICKS = 96
+_LEAST_X_STAGES = 3
 # For a pick's row and a 4-bit weight, with up to this many values in a row and with more.
 _SHORT_ROW = 1024
 _FOR_SHORT_ROWS, _FOR_LONG_ROWS = (ProductTile(1, *warps, 1, stages=4, tma=True, rows=1) for warps in ((2, 2), (1, 4)))
@@ -50,4 +51,7 @@ def for_sorted(problem: Problem, tokens: int, top_k: int, experts: int) -> WideT
     tile = next((each for most, each in tiles.items() if tokens * top_k <= most * experts), tiles[0])
     if starves(problem, tile):
         tile = replace(tile, warpgroups=2, weight_stages=8 if tile.rows < 48 else 6)
+    # Scales that are held take the room of x's stages.
+    if RingLayout(problem, tile).x_stages < _LEAST_X_STAGES:
+        tile = replace(tile, weight_stages=tile.weight_stages - 1)
     return replace(tile, x_lines=min(tile.x_lines, RingLayout(problem, tile).depth // SLAB))

@@ -223,7 +223,7 @@ def with_experts(count, args):
 
 @pytest.mark.gpu
 @pytest.mark.full
-@pytest.mark.parametrize("tokens", [1, 16, 1024])
+@pytest.mark.parametrize("tokens", [1, 16, 128, 1024])
 @pytest.mark.parametrize(
     "hidden, count, options",
     [

@@ -115,7 +115,8 @@ def test_fp8_activations_apply_only_where_they_are_faster(format, family, device
         x, index, weights = routing(ours.num_experts - fewer)
         y = ours(x.to(device, torch.bfloat16).requires_grad_(learns), index.to(device), weights.to(device))
         assert relative_error(y.cpu(), exact(x.double(), index, weights.double())) < 0.1
-    assert [each["fp8_activations"] for each in fused_calls] == [False, False, format != "fp8"]
+    ours.train()(x.to(device, torch.bfloat16), index.to(device), weights.to(device))
+    assert [each["fp8_activations"] for each in fused_calls] == [False, False, format != "fp8", False]
 
 
 def test_a_changed_activation_and_a_hook_are_obeyed(fused_calls):

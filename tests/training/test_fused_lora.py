@@ -130,3 +130,18 @@ def test_a_disabled_or_merged_adapter_is_not_added(fused):
         assert relative_error(model(IDS).logits, exact(IDS).logits) < 2e-5
     model.merge_adapter()
     assert relative_error(model(IDS).logits, exact(IDS).logits) < 2e-5 and not any(fused)
+
+
+def test_selective_checkpointing_that_keeps_the_products(fused):
+    from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+    ours, exact = (each.base_model.model.model.layers[0].mlp for each in twins())
+    x = torch.randn(2, 3, ours.up_proj.in_features, requires_grad=True)
+    y = checkpoint(
+        ours,
+        x,
+        use_reentrant=False,
+        context_fn=lambda: create_selective_checkpoint_contexts([torch.ops.aten.mm.default]),
+    )
+    found = torch.autograd.grad(y.square().sum(), x)[0]
+    assert all(fused) and relative_error(found, torch.autograd.grad(exact(x.double()).square().sum(), x)[0]) < 2e-5

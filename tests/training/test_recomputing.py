@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 from tiny_models import LAYERS, relative_error, tiny
-from tuning import IDS, adapted, gradients, lora, quantized, saved_by_autograd
+from torch.utils._python_dispatch import TorchDispatchMode
+from tuning import IDS, adapted, gradients, learning, lora, quantized, saved_by_autograd
 
 import torch_blockops as ops
 
@@ -59,3 +60,20 @@ def test_second_derivatives():
     )
     x = torch.randn(2, 3, stock.config.hidden_size)
     assert max(map(relative_error, results(ours, x.clone()), results(exact, x.double()))) < 2e-5
+
+
+@pytest.mark.parametrize("watcher", ["hook", "mode"])
+@pytest.mark.parametrize("kind", ["swiglu", "lora-on-nvfp4"])
+def test_checkpointing_with_only_the_forward_pass_watched(kind, watcher):
+    class Passing(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **(kwargs or {}))
+
+    stock = KINDS[kind]("cpu")
+    lean = ops.patch(copy.deepcopy(stock), fused_loss=True).train()
+    lean.gradient_checkpointing_enable({"use_reentrant": False})
+    down = next(each for name, each in lean.named_modules() if name.endswith("down_proj"))
+    with Passing() if watcher == "mode" else down.register_forward_hook(lambda *_: None):
+        loss = lean(IDS, labels=IDS).loss
+    found = torch.cat([each.flatten() for each in torch.autograd.grad(loss, learning(lean).values())])
+    assert relative_error(found, gradients(stock)[1]) < 2e-5

@@ -32,5 +32,8 @@ def fused_add_rms_norm_inplace(
 def rms_norm_add(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
 ) -> Tensor:
-    """Return `rms_norm(x) + residual`, with the bits of those two steps, for a norm that follows its sublayer."""
+    """Return `rms_norm(x) + residual`, for a norm that follows its sublayer.
+
+    The two have one dtype, or under autocast take the wider. The result then has the bits of those two steps.
+    """
     return call("rms_norm_add", x, residual, weight, eps, weight_offset=weight_offset)

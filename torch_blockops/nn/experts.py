@@ -10,7 +10,7 @@ from torch_blockops.models.originals import is_watched
 from torch_blockops.models.recognition.expert_gates import activation_of, gate_and_up, learn_activation
 from torch_blockops.nn import _compat
 from torch_blockops.nn.expert_form import ExpertForm
-from torch_blockops.nn.fp4_linear import FP4Linear, are_at_least
+from torch_blockops.nn.fp4_linear import FP4Linear
 from torch_blockops.nn.stacked_linear import StackedLinear
 from torch_blockops.reference.experts import biased, mixed
 
@@ -30,6 +30,15 @@ def _least_fp8_picks() -> int:
     return gpu.kernels.experts.LEAST_FP8_PICKS
 
 
+def _are_at_least(picks: int, least: int) -> bool:
+    if not torch.compiler.is_compiling():
+        return picks >= least
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    # Most batches have too few picks, so a dynamic number counts as that.
+    return statically_known_true(picks >= least)
+
+
 def suits_kernels(x: Tensor, *widths: int) -> bool:
     """For the callers that have a better way than the one that `experts_mlp` falls back on."""
     return x.itemsize == 2 and all(each % _KERNEL_WIDTH == 0 for each in widths) and has_kernels(x.device)
@@ -45,7 +54,7 @@ class QuantizedExperts(torch.nn.Module):
     """Takes the place of a `transformers` module of stacked experts, and is called as that is.
 
     Its children `gate_proj`, `up_proj` and `down_proj` hold the weights, and the biases keep their names. Inputs are
-    not quantized, unless `activations` is `"fp8"` and that is faster: for 4-bit weights, many tokens and no gradient.
+    not quantized, unless `activations` is `"fp8"` and that is faster: for 4-bit weights and many tokens, in inference.
     `weightless` is the stock module on the meta device, which has the family's activation.
     """
 
@@ -92,10 +101,12 @@ class QuantizedExperts(torch.nn.Module):
         down = self.down_proj
         in_fp8 = (
             self.activations == "fp8"
+            # The first pass of reentrant checkpointing records no gradient, but must compute as the second does.
+            and not self.training
             and issubclass(down.layer_class, FP4Linear)
             and not (torch.is_grad_enabled() and any(each.requires_grad for each in (x, weights, *fused["biases"])))
             and suits_kernels(x, down.in_features, down.out_features)
-            and are_at_least(indices.numel(), _least_fp8_picks() * self.num_experts)
+            and _are_at_least(indices.numel(), _least_fp8_picks() * self.num_experts)
         )
         return experts_mlp(x, indices, weights, **fused, fp8_activations=in_fp8)
 

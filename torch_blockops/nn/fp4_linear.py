@@ -66,11 +66,9 @@ def product_dtype(x: Tensor) -> torch.dtype:
 def suits_fp8(x: Tensor, width: int) -> bool:
     """`width` is the last dimension of x, as a plain number."""
     least = _least_rows(x.device, width)
-    return least is not None and product_dtype(x) in FP8_INPUT_DTYPES and are_at_least(math.prod(x.shape[:-1]), least)
-
-
-def are_at_least(rows: int, least: int) -> bool:
-    are_few = rows < least
+    if least is None or product_dtype(x) not in FP8_INPUT_DTYPES:
+        return False
+    are_few = math.prod(x.shape[:-1]) < least
     if not torch.compiler.is_compiling():
         return not are_few
     from torch.fx.experimental.symbolic_shapes import statically_known_true

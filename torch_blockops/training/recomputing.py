@@ -36,7 +36,7 @@ def takes_functions(x: Any) -> bool:
     """Whether an `autograd.Function` of ours may stand in for a product of x, in x's dtype."""
     if type(x) is not Tensor or x.is_nested or x.ndim < 2 or x.numel() == 0 or product_dtype(x) is not x.dtype:
         return False
-    return not _compat.is_watched(by_profiler_too=False) and not _compat.in_transform()
+    return not (_compat.may_have_tangents() or _compat.in_transform() or torch.jit.is_tracing())
 
 
 def multiplies(weight: Tensor, x: Tensor) -> bool:
@@ -58,7 +58,8 @@ class _Product(torch.autograd.Function):
 
 
 def project(layer: Any, x: Tensor, recipe: Recipe) -> Any:
-    if not takes_functions(x) or is_watched(layer):
+    # Checkpointing keeps nothing anyway, and its two passes must save alike even if a hook sees only one.
+    if _compat.is_checkpointed() or not takes_functions(x) or is_watched(layer):
         return layer(x)
     if is_plain_linear(layer) and layer.bias is None and layer.weight.requires_grad and multiplies(layer.weight, x):
         return _Product.apply(x.flatten(0, -2), layer.weight.to(x.dtype), recipe).unflatten(0, x.shape[:-1])

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_blockops import _compat
 from torch_blockops.models.originals import is_watched
 from torch_blockops.models.patched import IN_PATCHED_MODEL
 from torch_blockops.nn.quantized_linear import QuantizedLinear
@@ -48,7 +49,8 @@ def forward(stock: Callable[..., Tensor], wrapper: Any, *args: Any, **kwargs: An
     else:
         low = F.linear(dropout(x), a).flatten(0, -2)
     y = wrapper.base_layer(rows)
-    add = Tensor.addmm_ if y._base is None else torch.addmm
+    # A mode, such as that of selective checkpointing, may hold on to y.
+    add = Tensor.addmm_ if y._base is None and not _compat.has_dispatch_mode() else torch.addmm
     return add(y, low, b.T, alpha=wrapper.scaling[adapter]).unflatten(0, x.shape[:-1])
 
 
