@@ -1,7 +1,11 @@
+import functools
 import json
+import re
+import sys
 
 import pytest
 import torch
+import tqdm
 from stored_models import edited_json, run_blockops, same_bytes, save_tiny, stock, tensors_in
 from tiny_families import tiny_family
 from tiny_models import relative_error, token_ids, transformers
@@ -11,6 +15,7 @@ from torch_blockops.calibration import streaming
 from torch_blockops.calibration.text import read_documents, token_batches
 from torch_blockops.checkpoints import calibration_text
 from torch_blockops.checkpoints.tokenizing import window_length
+from torch_blockops.cli.main import main
 
 WORDS = [f"w{token}" for token in token_ids("cpu", 1, 1020)[0].tolist()]
 IDS = token_ids("cpu", 9, 128)[8:]
@@ -80,9 +85,34 @@ def test_without_a_file_the_model_writes_its_text_and_repeats(source, quantize, 
 
 
 def test_a_copy_that_does_not_fit_asks_for_a_file(quantize, tmp_path, monkeypatch):
-    monkeypatch.setattr(calibration_text, "_memory_of", lambda _: 1000)
+    (meminfo := tmp_path / "model" / "meminfo").write_text("MemTotal: 99999999 kB\nMemAvailable:    1 kB\n")
+    monkeypatch.setattr(calibration_text, "_MEMINFO", meminfo)
     assert "give --calibrate a file" in quantize("--calibrate", status=1)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "text.txt"]
+
+
+def test_a_terminal_shows_the_blocks_done_and_the_time_left(source, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    # A tiny block can take less time than a bar waits between two displays.
+    monkeypatch.setattr(tqdm, "tqdm", functools.partial(tqdm.tqdm, mininterval=0))
+    options = "--format", "nvfp4", "--device", "cpu", "--calibration-tokens", "64", "--calibrate"
+    assert main(["quantize", str(source), str(tmp_path / "out"), *options, str(tmp_path / "text.txt")]) == 0
+    assert re.search(r"Calibrating: +50%.* 1/2 \[\d\d:\d\d<\d\d:\d\d", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("name", ["text.json", "text.txt"])
+def test_a_whole_file_of_json_gives_its_records_and_not_its_syntax(name, indent, tmp_path):
+    chat = [{"role": "user", "content": "w4"}]
+    for content, documents in ([{"text": "é"}, {"messages": chat}], ["é", chat]), ({"messages": chat}, [chat]):
+        (tmp_path / name).write_text(json.dumps(content, indent=indent), encoding="utf-8-sig", newline="\r\n")
+        assert list(read_documents(tmp_path / name).values()) == documents
+
+
+@pytest.mark.parametrize("text", ["[1] A note", '["Hello," she said]', "{\n    return 0;\n}"])
+def test_text_may_begin_with_a_bracket(text, tmp_path):
+    (tmp_path / "text.txt").write_text(text)
+    assert list(read_documents(tmp_path / "text.txt").values()) == [text]
 
 
 def test_json_lines_of_text_and_of_chats(source, tmp_path):
@@ -137,6 +167,10 @@ def test_windows_each_begin_a_text_and_stop_at_the_limit(source, tmp_path):
         ("a.txt", "w2 w3".encode("utf-16-le"), "is not UTF-8"),
         ("a.json", b'{"id": 1, "text": "w2"}\n{"text": ', "line 2, is not JSON"),
         ("a.jsonl", b'{"messages": [{"role": "user", "value": "w2"}]}', 'line 1, has no message with a "content"'),
+        ("a.json", b'[{"text": "w2"},\n{"text": ', "is not JSON: Expecting value: line 2"),
+        ("a.json", b'[{"text": "w2"}, "w3"]', "item 2, must be an object"),
+        ("a.json", b'{"prompt": "w2"}\n{"prompt": "w3"}', "line 1, must be an object"),
+        ("a.ndjson", b'{"prompt": "w2"}', "line 1, must be an object"),
         ("a.txt", b"w2 w3", "needs at least 64"),
         ("a.jsonl", b'{"text": "w2"}\n{"text": ', "line 2, is not JSON"),
         ("a.jsonl", b'{"prompt": "w2"}', 'line 1, must be an object with a string "text"'),

@@ -16,27 +16,40 @@ Document = str | list[dict[str, Any]]
 # A tokenizer takes over a hundred times a text's memory, so a long one goes in pieces, cut at a line's end if it can.
 _PIECE = re.compile(r".{1,200000}(?:\Z|\n)|.{200000}", re.DOTALL)
 _RECORD_START = re.compile(r'\s*\{.*"(text|messages)"\s*:')
+# An array of objects, or an object that is spread over lines.
+_WHOLE_START = re.compile(r'\s*(\[\s*\{|\{[ \t]*\n)\s*"')
+_LINES_SUFFIXES = ".jsonl", ".ndjson"
 # Some chat templates print today's date, which would change the result from day to day.
 _FIXED_DATE = "{% macro strftime_now(form) %}01 Jan 2025{% endmacro %}"
 
 
 def read_documents(path: Path) -> dict[str, Document]:
-    """Return each text or chat under the name of its place. Its name or its first line marks JSON Lines."""
+    """Return each text or chat under the name of its place. The file's name or its start marks JSON."""
     text = read_text(path)
     if not text.strip():
         raise ValueError(f"{path} is empty")
-    if path.suffix.lower() != ".jsonl" and not _RECORD_START.match(text):
+    suffix = path.suffix.lower()
+    if suffix not in _LINES_SUFFIXES and (_WHOLE_START.match(text) or (suffix == ".json" and text.lstrip()[0] == "[")):
+        whole = _parsed(str(path), text)
+        items = enumerate(whole if isinstance(whole, list) else [whole], 1)
+        return {(place := f"{path}, item {number}"): _document(place, item) for number, item in items}
+    if suffix not in (".json", *_LINES_SUFFIXES) and not _RECORD_START.match(text):
         return {str(path): text}
     # Not `splitlines`, which also breaks at characters that a JSON string may hold.
     lines = {f"{path}, line {number}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    return {place: _document(place, line) for place, line in lines.items()}
+    return {place: _document(place, _parsed(f"{place},", line)) for place, line in lines.items()}
 
 
-def _document(place: str, line: str) -> Document:
+def _parsed(subject: str, text: str) -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{place}, is not JSON: {getattr(error, 'msg', error)}") from error
+        # Within one line, its own count of lines would mislead.
+        reason = error if "\n" in text else getattr(error, "msg", error)
+        raise ValueError(f"{subject} is not JSON: {reason}") from error
+
+
+def _document(place: str, record: Any) -> Document:
     text, messages = (record.get(key) if isinstance(record, dict) else None for key in ("text", "messages"))
     if messages is None and isinstance(text, str):
         return text

@@ -1,6 +1,7 @@
 """The tokens on which the command calibrates: those of a file, or else some that the model writes."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from torch_blockops.models.patch import patch
 
 TOKENS_READ, TOKENS_WRITTEN, _WINDOW = 128 * 2048, 16384, 2048
 _BYTES_IN_NVFP4 = 4.5 / 8
+_MEMINFO = Path("/proc/meminfo")
 
 
 class CalibrationText:
@@ -57,4 +59,7 @@ class CalibrationText:
 def _memory_of(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
+    # Unlike the count of free pages, this includes the file cache, which a checkpoint that was just read fills.
+    if _MEMINFO.exists() and (available := re.search(r"MemAvailable:\s*(\d+) kB", _MEMINFO.read_text())):
+        return int(available[1]) * 1024
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
