@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import make_inputs
+from op_inputs import make_inputs
 from verify import verify
 
 import torch_blockops

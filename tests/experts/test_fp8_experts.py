@@ -9,7 +9,7 @@ import math
 import expert_oracles
 import pytest
 import torch
-from samples import make_inputs
+from op_inputs import make_inputs
 from tensors import BF16, FP16, FP32, FP64
 from verify import assert_same_bits, snapshot
 

@@ -1,7 +1,7 @@
 """A random weight in each quantized format, with its value in fp64 on the same device."""
 
 import torch
-from samples import quantized_weight
+from op_inputs import quantized_weight
 from tensors import BF16, E8M0, FP16, FP64, randn
 from verify import assert_accurate, assert_same_bits
 

@@ -5,7 +5,7 @@ import format_oracles
 import pytest
 import torch
 import torch.nn.functional as F
-from samples import make_inputs
+from op_inputs import make_inputs
 from tensors import BF16, FP16, FP32, FP64, every_code_under_every_scale, misaligned, randn, sliced
 from verify import assert_accurate, assert_allocates_no_copy, assert_same_bits, verify
 

@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
+from op_inputs import make_inputs
 from products import FOUR_BITS, Product, check_every_mxfp4_code
-from samples import make_inputs
 from verify import assert_same_bits, verify
 
 pytest.importorskip("cutlass")

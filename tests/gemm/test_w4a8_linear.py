@@ -1,7 +1,7 @@
 import format_oracles
 import pytest
 import torch
-from samples import make_inputs
+from op_inputs import make_inputs
 from tensors import BF16, E4M3, FP16, FP32, randn
 from verify import assert_accurate, assert_same_bits, run, verify
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from looping import assert_same_tokens, cache_of, fast, last_program, loop_everywhere  # noqa: F401
-from samples import make_inputs
+from op_inputs import make_inputs
 from tiny_families import tiny_family
 from tiny_models import counted_ops, relative_error, token_ids, transformers
 from verify import verify

@@ -4,20 +4,18 @@ import pytest
 import torch
 import torch._functorch.config
 import torch._inductor.config
-from samples import (
-    CORE_OPS,
+from op_inputs import (
     FUSED_DUALS,
     HEAD_OPS,
     MUTATED,
     NVFP4_QUANTIZERS,
-    OPS,
     ROPES,
-    SAMPLES,
     TRANSPOSING,
     WIDTH,
     make_inputs,
     shape_for,
 )
+from samples import CORE_OPS, OPS, SAMPLES
 from tensors import BF16, FP32, dense, lay_out, map_tensors, randn
 from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend, EagerAndRecordGraphs
 from verify import as_tuple, assert_same_bits, op, run

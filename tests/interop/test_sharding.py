@@ -10,7 +10,7 @@ import pytest
 import sharded_checks
 import torch
 import torch.distributed as dist
-from samples import make_inputs
+from op_inputs import make_inputs
 from sharded_checks import CHECKS, CUDA_CHECKS, assert_equal, spread
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard

@@ -9,7 +9,8 @@ import textwrap
 import oracles
 import pytest
 import torch
-from samples import MUTATED, OPS, make_inputs
+from op_inputs import MUTATED, make_inputs
+from samples import OPS
 from tensors import BF16, FP16, FP32, FP64, map_tensors, randn
 from test_vmap import FLOAT_OPS, Calls, as_function
 from torch import nn

@@ -5,7 +5,8 @@ import itertools
 import oracles
 import pytest
 import torch
-from samples import MUTATED, OPS, POOLS, PRODUCTS, make_inputs
+from op_inputs import MUTATED, POOLS, make_inputs
+from samples import OPS, PRODUCTS
 from tensors import FP32, FP64, map_tensors, tensors_in
 from torch.utils._python_dispatch import TorchDispatchMode
 from verify import as_tuple, assert_same_bits

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from samples import make_inputs
+from op_inputs import make_inputs
 from verify import verify
 
 cutlass = pytest.importorskip("cutlass")
@@ -136,7 +136,7 @@ def test_eight_threads_launch_from_a_cold_cache():
 
 @pytest.mark.gpu
 def test_a_new_process_runs_from_the_cache_without_compiling():
-    run = "import samples, verify; verify.verify('rms_norm', *samples.make_inputs('rms_norm', 'cuda'))"
+    run = "import op_inputs, verify; verify.verify('rms_norm', *op_inputs.make_inputs('rms_norm', 'cuda'))"
     without_a_compiler = "import cutlass.cute; cutlass.cute.compile = None; "
     paths = f"import sys; sys.path.append({str(Path(__file__).parents[1] / 'support')!r}); "
     for script in (run, without_a_compiler + run):

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from op_inputs import FUSED_DUALS, TRANSPOSING, make_inputs, shape_for
 from paths import POOL_PATHS, QK_NORM_ROPE_PATHS
-from samples import BACKWARD_OPS, CORE_OPS, FUSED_DUALS, KERNEL_OPS, SAMPLES, TRANSPOSING, make_inputs, shape_for
+from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, SAMPLES
 
 pytest.importorskip("cutlass")
 

@@ -3,8 +3,8 @@
 import format_oracles
 import pytest
 import torch
+from op_inputs import quantized_weight
 from rewriting import Rewriting
-from samples import quantized_weight
 from tensors import BF16, FP16, FP32, randn
 from unrounded import choose_as_on_a_gpu
 from verify import assert_accurate, assert_same_bits

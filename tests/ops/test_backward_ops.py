@@ -4,8 +4,9 @@ import math
 
 import pytest
 import torch
+from op_inputs import MUTATED, WIDTH, make_inputs, shape_for
 from paths import NORM_BACKWARD_PATHS, NORMALIZE_PATHS, QK_NORM_ROPE_PATHS
-from samples import BACKWARD_OPS, MUTATED, WIDTH, make_inputs, shape_for
+from samples import BACKWARD_OPS
 from tensors import BF16, FP16, FP32, dense, every_other, gapped, lay_out, misaligned, permuted, sliced
 from verify import assert_allocates_no_copy, assert_same_bits, run, verify
 

@@ -3,7 +3,7 @@ import math
 import format_oracles as oracles
 import pytest
 import torch
-from samples import BLOCK_SCALED, make_inputs
+from op_inputs import BLOCK_SCALED, make_inputs
 from tensors import (
     BF16,
     FP16,

@@ -4,7 +4,8 @@ import json
 
 import pytest
 import torch
-from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, MANY_ROWS, OPS, SPLITTING_OPS, WIDTH, make_inputs, shape_for
+from op_inputs import MANY_ROWS, WIDTH, make_inputs, shape_for
+from samples import BACKWARD_OPS, CORE_OPS, KERNEL_OPS, OPS, SPLITTING_OPS
 from tensors import BF16, dense, lay_out, map_tensors, permuted, randn, sliced, tensors_in
 from verify import as_tuple, assert_same_bits, op, run, snapshot, verify
 

@@ -4,8 +4,7 @@ import math
 
 import pytest
 import torch
-from samples import (
-    BACKWARD_OPS,
+from op_inputs import (
     BLOCK_SCALED,
     COMPUTED_ROPES,
     FP8_FUSED,
@@ -16,7 +15,6 @@ from samples import (
     NORMALIZERS,
     NORMS,
     NVFP4_QUANTIZERS,
-    OPS,
     POOLS,
     ROPES,
     TABLE_ROPES,
@@ -24,6 +22,7 @@ from samples import (
     WIDTH,
     make_inputs,
 )
+from samples import BACKWARD_OPS, OPS
 from tensors import E4M3, E5M2, FP16, FP32, map_tensors, tensors_in
 from torch._subclasses.fake_tensor import FakeTensorMode
 from verify import assert_same_bits, op, snapshot

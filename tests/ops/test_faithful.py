@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
+from op_inputs import make_inputs
 from paths import NORMALIZE_PATHS
-from samples import make_inputs
 from tensors import BF16, FP16, FP32, KERNEL_DTYPES, as_rows, dense, every_value, randn, random_fp32_blocks
 from verify import assert_faithful, assert_same_bits, verify
 

@@ -3,7 +3,7 @@ import math
 import format_oracles as oracles
 import pytest
 import torch
-from samples import TRANSPOSING, make_inputs
+from op_inputs import TRANSPOSING, make_inputs
 from tensors import (
     BF16,
     E4M3,

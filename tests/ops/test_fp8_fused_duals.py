@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from samples import FUSED_DUALS, make_inputs
+from op_inputs import FUSED_DUALS, make_inputs
 from tensors import BF16, FP16, FP32, randn, uneven
 from verify import assert_same_bits, run, split_fused, verify
 

@@ -4,7 +4,7 @@ from unittest import mock
 import format_oracles
 import pytest
 import torch
-from samples import make_inputs
+from op_inputs import make_inputs
 from tensors import BF16, FP16, FP32, dense, randn
 from verify import assert_accurate, assert_same_bits, run, verify
 

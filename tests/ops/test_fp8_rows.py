@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from samples import FP8_FUSED, TRANSPOSING, make_inputs
+from op_inputs import FP8_FUSED, TRANSPOSING, make_inputs
 from tensors import BF16, E5M2, FP16, FP32, misaligned, randn, sliced
 from verify import assert_same_bits, bits, run, verify
 

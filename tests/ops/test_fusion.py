@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from samples import FP8_FUSED, FUSED, NVFP4_FUSED, PRODUCERS, QUANTIZERS, WIDTH, make_inputs
+from op_inputs import FP8_FUSED, FUSED, NVFP4_FUSED, PRODUCERS, QUANTIZERS, WIDTH, make_inputs
 from tensors import BF16, E5M2, FP16, FP32, randn
 from verify import assert_accurate, assert_same_bits, bits, run, split_fused, verify
 

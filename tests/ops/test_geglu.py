@@ -2,7 +2,7 @@ import oracles
 import pytest
 import torch
 import torch.nn.functional as F
-from samples import WIDTH
+from op_inputs import WIDTH
 from tensors import BF16, FP16, FP32, FP64, every_value
 from verify import assert_accurate, verify
 

@@ -1,7 +1,8 @@
 import oracles
 import pytest
 import torch
-from samples import FORMATS, MUTATED, NORMALIZERS, OPS, POOLS, WIDTH, make_inputs
+from op_inputs import FORMATS, MUTATED, NORMALIZERS, POOLS, WIDTH, make_inputs
+from samples import OPS
 from tensors import BF16, FP16, FP32, FP64, KERNEL_DTYPES, channels_last, dense, lay_out, map_tensors, randn
 from verify import COS_SIN_ERROR, as_tuple, assert_accurate, assert_same_bits, op, run, snapshot, verify
 

@@ -2,18 +2,8 @@
 
 import pytest
 import torch
-from samples import (
-    BACKWARD_OPS,
-    CORE_OPS,
-    NORMALIZERS,
-    NVFP4_QUANTIZERS,
-    POOLS,
-    QUANTIZERS,
-    ROPES,
-    TABLE_ROWS,
-    make_inputs,
-    shape_for,
-)
+from op_inputs import NORMALIZERS, NVFP4_QUANTIZERS, POOLS, QUANTIZERS, ROPES, TABLE_ROWS, make_inputs, shape_for
+from samples import BACKWARD_OPS, CORE_OPS
 from tensors import BF16, E4M3, FP16, FP32, dense, gapped, lay_out
 from verify import assert_accurate, assert_same_bits, check, run, snapshot, verify
 

@@ -2,20 +2,8 @@
 
 import pytest
 import torch
-from samples import (
-    CORE_OPS,
-    HEAD_OPS,
-    KERNEL_OPS,
-    MUTATED,
-    NVFP4_QUANTIZERS,
-    OPS,
-    POOLS,
-    SPLITTING_OPS,
-    TRANSPOSING,
-    WIDTH,
-    make_inputs,
-    shape_for,
-)
+from op_inputs import HEAD_OPS, MUTATED, NVFP4_QUANTIZERS, POOLS, TRANSPOSING, WIDTH, make_inputs, shape_for
+from samples import CORE_OPS, KERNEL_OPS, OPS, SPLITTING_OPS
 from tensors import (
     BF16,
     FILLER,

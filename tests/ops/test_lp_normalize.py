@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
+from op_inputs import NORMALIZERS, WIDTH, make_inputs
 from paths import NORMALIZE_PATHS
-from samples import NORMALIZERS, WIDTH, make_inputs
 from tensors import BF16, FP16, FP32, FP64, KERNEL_DTYPES, dense, gapped, misaligned, randn, sliced
 from verify import assert_accurate, assert_allocates_no_copy, assert_same_bits, run, verify
 

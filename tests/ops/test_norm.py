@@ -3,7 +3,7 @@ import math
 import oracles
 import pytest
 import torch
-from samples import NORMS, WIDTH, make_inputs
+from op_inputs import NORMS, WIDTH, make_inputs
 from tensors import BF16, FP16, FP32, FP64, KERNEL_DTYPES, misaligned, randn
 from verify import assert_accurate, assert_same_bits, run, verify
 

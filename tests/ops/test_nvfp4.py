@@ -4,7 +4,7 @@ import format_oracles as oracles
 import numpy as np
 import pytest
 import torch
-from samples import MANY_ROWS, NVFP4_QUANTIZERS, WIDTH, make_inputs
+from op_inputs import MANY_ROWS, NVFP4_QUANTIZERS, WIDTH, make_inputs
 from tensors import (
     BF16,
     E4M3,

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from samples import ALL_SAMPLES, BACKWARD_SAMPLES, CORE_OPS, MUTATED, OPS, SAMPLES, SMALL_SAMPLES, sample_id
+from op_inputs import MUTATED
+from samples import ALL_SAMPLES, BACKWARD_SAMPLES, CORE_OPS, OPS, SAMPLES, SMALL_SAMPLES, sample_id
 from tensors import map_tensors
 from verify import assert_same_bits, bits, op, run, verify
 

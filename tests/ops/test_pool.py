@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
+from op_inputs import POOLS, make_inputs
 from paths import POOL_PATHS
-from samples import POOLS, make_inputs
 from tensors import (
     BF16,
     FP16,

@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
+from op_inputs import WIDTH, make_inputs
 from paths import QK_NORM_ROPE_PATHS
-from samples import WIDTH, make_inputs
 from tensors import BF16, FP16, FP32, FP64, dense, randn
 from verify import assert_accurate, assert_same_bits, run, verify
 

@@ -8,8 +8,9 @@ import math
 
 import pytest
 import torch
+from op_inputs import LOSS_OPS, NORMALIZERS, POOLS, make_inputs
 from paths import NORM_BACKWARD_PATHS, NORMALIZE_PATHS, POOL_PATHS, QK_NORM_ROPE_PATHS
-from samples import LOSS_OPS, NORMALIZERS, POOLS, SAMPLES, make_inputs
+from samples import SAMPLES
 from tensors import BF16, E5M2, FP16, FP32, gapped, misaligned, odd_stride, sliced
 from verify import verify
 

@@ -1,21 +1,8 @@
 """What one call leaves behind, such as a remembered plan, must not leak into the next."""
 
 import pytest
-from samples import (
-    ALL_SAMPLES,
-    BACKWARD_SAMPLES,
-    BLOCK_SCALED,
-    FUSED_DUALS,
-    MUTATED,
-    POOLS,
-    PRODUCTS,
-    ROPES,
-    SMALL_SAMPLES,
-    TRANSPOSING,
-    make_inputs,
-    sample_id,
-    shape_for,
-)
+from op_inputs import BLOCK_SCALED, FUSED_DUALS, MUTATED, POOLS, ROPES, TRANSPOSING, make_inputs, shape_for
+from samples import ALL_SAMPLES, BACKWARD_SAMPLES, PRODUCTS, SMALL_SAMPLES, sample_id
 from tensors import lay_out, map_tensors
 from verify import assert_same_bits, run, snapshot, verify
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from samples import COMPUTED_ROPES, MUTATED, ROPES, TABLE_ROPES, WIDTH, make_inputs
+from op_inputs import COMPUTED_ROPES, MUTATED, ROPES, TABLE_ROPES, WIDTH, make_inputs
 from tensors import BF16, FP16, FP32, FP64, dense, map_tensors, misaligned, randn
 from verify import assert_accurate, assert_same_bits, run, snapshot, verify
 

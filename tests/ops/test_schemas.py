@@ -3,7 +3,8 @@ import inspect
 
 import pytest
 from expecttest import assert_expected_inline
-from samples import MUTATED, OPS, SAMPLES, SMALL_SAMPLES, sample_id
+from op_inputs import MUTATED
+from samples import OPS, SAMPLES, SMALL_SAMPLES, sample_id
 from verify import as_tuple, assert_same_bits, op
 
 import torch_blockops

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from samples import KERNEL_OPS, REPLAYED_OPS, SAMPLES, SMALL_SAMPLES, make_inputs, sample_id
+from op_inputs import make_inputs
+from samples import KERNEL_OPS, REPLAYED_OPS, SAMPLES, SMALL_SAMPLES, sample_id
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx

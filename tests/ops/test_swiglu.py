@@ -3,7 +3,7 @@ import math
 import oracles
 import pytest
 import torch
-from samples import WIDTH, make_inputs
+from op_inputs import WIDTH, make_inputs
 from tensors import BF16, FP16, FP32, FP64, every_value, randn
 from verify import assert_accurate, assert_same_bits, verify
 

@@ -6,7 +6,8 @@ It is a program of its own because the failure is an abort.
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from samples import SAMPLES, make_inputs
+from op_inputs import make_inputs
+from samples import SAMPLES
 from tensors import map_tensors
 from verify import assert_same_bits, run
 

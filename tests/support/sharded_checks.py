@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from samples import MUTATED, POOLS, make_inputs
+from op_inputs import MUTATED, POOLS, make_inputs
 from tensors import FP32, map_tensors
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh

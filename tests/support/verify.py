@@ -11,7 +11,7 @@ import gated_delta_oracle
 import oracles
 import sweep_oracle
 import torch
-from samples import FUSED, FUSED_DUALS, HEAD_OPS, MUTATED, NORMALIZERS, NORMS, PACKED_PRODUCTS, POOLS
+from op_inputs import FUSED, FUSED_DUALS, HEAD_OPS, MUTATED, NORMALIZERS, NORMS, PACKED_PRODUCTS, POOLS
 from tensors import FP32, FP64, map_tensors, tensors_in
 
 import torch_blockops  # noqa: F401  (registers the ops)
