@@ -44,6 +44,11 @@ def multiply(a: Float32, b: Float32 | float) -> Float32:
     return _instruction(Float32, "mul.rn.f32 $0, $1, $2;", a, Float32(b))
 
 
+def add(a: Float32, b: Float32) -> Float32:
+    """A sum that is never merged with an earlier product."""
+    return _instruction(Float32, "add.rn.f32 $0, $1, $2;", a, b)
+
+
 def divide(a: Float32 | float, b: Float32 | float) -> Float32:
     return _instruction(Float32, "div.rn.f32 $0, $1, $2;", Float32(a), Float32(b))
 

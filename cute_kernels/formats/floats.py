@@ -1,9 +1,9 @@
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cutlass import cute
 
+from cute_kernels.core import ptx
 from cute_kernels.core.numbers import narrow, widen
 from cute_kernels.core.operands import Role, Rows
 from cute_kernels.core.stages import Emit, Encoder, Produce
@@ -31,6 +31,6 @@ class AddAndStore(Encoder):
 
         def store(part: Lane, fragments: Sequence[cute.Tensor]) -> None:
             pairs = zip(fragments, part.load(residual) if early is None else early, strict=True)
-            part.store(y, [narrow(list(map(operator.add, widen(a), widen(b))), y.dtype) for a, b in pairs])
+            part.store(y, [narrow(list(map(ptx.add, widen(a), widen(b))), y.dtype) for a, b in pairs])
 
         produce(store)
