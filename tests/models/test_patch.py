@@ -20,8 +20,8 @@ from torch_blockops import patch
 
 _LLAMA = {"rms_norm": LAYERS + 1, "fused_add_rms_norm": LAYERS, "apply_rope_table": LAYERS, "swiglu": LAYERS}
 COUNTS = dict.fromkeys(("llama", "mistral", "qwen2"), _LLAMA) | {
-    "qwen3": _LLAMA | {"rms_norm": 3 * LAYERS + 1},
-    "gemma3": {"rms_norm": 5 * LAYERS + 1, "fused_add_rms_norm": LAYERS, "apply_rope_table": LAYERS, "geglu": LAYERS},
+    "qwen3": {"rms_norm": LAYERS + 1, "fused_add_rms_norm": LAYERS, "qk_norm_rope": LAYERS, "swiglu": LAYERS},
+    "gemma3": {"rms_norm": 3 * LAYERS + 1, "fused_add_rms_norm": LAYERS, "qk_norm_rope": LAYERS, "geglu": LAYERS},
 }
 IDS = token_ids("cpu")
 each_family = pytest.mark.parametrize("family", FAMILIES)

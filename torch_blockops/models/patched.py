@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch_blockops.models import fp8_inputs, fusions, old_pickles, stock_experts
+from torch_blockops.models import deferred_norms, fp8_inputs, fusions, old_pickles, stock_experts
 from torch_blockops.models.recognition.attentions import ATTENTIONS, NOTE
 from torch_blockops.models.recognition.norms import NORMS
 from torch_blockops.models.recognition.rewiring import REWIRINGS
@@ -34,7 +34,7 @@ def _attention(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = fp8_inputs.shared(self, stock, args, kwargs)
         ours = ATTENTIONS.recall(self, stock)
-        return (stock.forward if ours is None else ours)(self, *args, **kwargs)
+        return (stock.forward if ours is None else ours.forward)(self, *args, **kwargs)
 
     return forward
 
@@ -78,6 +78,8 @@ def subclass(stock: Any, kind: str) -> type:
     forward: Any = {"norm": _norm, "attention": _attention, "rewired": _rewired, "experts": _experts}[kind](stock)
     forward = functools.wraps(stock.forward)(copy_of(forward, forward.__globals__, forward.__closure__))
     members = {"__module__": __name__, "__reduce_ex__": reduce, "__setstate__": restore, "forward": forward}
+    if kind == "attention":
+        members[deferred_norms.METHOD] = deferred_norms.defer
     cls: Any = type(stock)(stock.__name__, (stock,), members | {"_blockops_stock": stock})
     cls._blockops_class = cls
     return cls

@@ -84,11 +84,10 @@ def _of_attention(module: Module, note: attentions.Note | str) -> Verdict:
     twin = _compat.with_children(module, {})
     vars(twin)[attentions.NOTE] = note
     finding = attentions.ATTENTIONS.learn(twin)
-    return (
-        Verdict(module, "attention", "apply_rope_table", note)
-        if finding.result
-        else Verdict(module, None, finding.reason)
-    )
+    if not finding.result:
+        return Verdict(module, None, finding.reason)
+    norms = [NORMS.of(getattr(module, name)) for name in finding.result.norms]
+    return Verdict(module, "attention", "qk_norm_rope" if norms and all(norms) else "apply_rope_table", note)
 
 
 def _of_other(module: Module) -> Verdict | None:

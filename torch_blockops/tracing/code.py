@@ -4,7 +4,7 @@ import dis
 import functools
 import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -76,6 +76,31 @@ def _instructions(code: types.CodeType) -> tuple[dis.Instruction, ...]:
 def global_reads(code: types.CodeType) -> list[str]:
     """A name occurs once for each place that reads it."""
     return [each.argval for each in _instructions(code) if each.opname == "LOAD_GLOBAL"]
+
+
+def straight_line(code: types.CodeType, names: Sequence[str], end: int) -> list[dis.Instruction] | None:
+    """The instructions from the first of these names up to an offset, if each name is read once, and only there.
+
+    None also if a jump leaves or enters them, or if there is an inner function, which could hide one.
+    """
+    steps = _instructions(code)
+    reads = [each for each in steps if each.opcode in dis.hasname and each.argval in names]
+    if any(isinstance(each, types.CodeType) for each in code.co_consts):
+        return None
+    if sorted(each.argval for each in reads) != sorted(names) or reads[-1].offset > end:
+        return None
+    line = [each for each in dis.get_instructions(code) if reads[0].offset <= each.offset <= end]
+    return None if any(each.is_jump_target or each.opcode in dis.hasjrel + dis.hasjabs for each in line) else line
+
+
+def unpacked_into(code: types.CodeType, offset: int) -> list[str]:
+    """The local variables among which the result of the call at this offset is shared out."""
+    first, *rest = (each for each in dis.get_instructions(code) if each.offset > offset)
+    names: list[str] = []
+    for step in itertools.takewhile(lambda each: each.opname.startswith("STORE_FAST"), rest):
+        # Python 3.13 joins a store with the next store or load.
+        names += step.argval[: step.opname.count("STORE")] if isinstance(step.argval, tuple) else [step.argval]
+    return names[: first.argval] if first.opname == "UNPACK_SEQUENCE" else []
 
 
 @functools.lru_cache(1024)

@@ -1,6 +1,7 @@
 """Finds the modules that call a rotation, by following a whole stack of layers from the module that makes the tables.
 
-Their code is kept, since it differs from release to release. Only the rotation is replaced, in a copy of its globals.
+Their code is kept, since it differs from release to release. Only the rotation is replaced, in a copy of its globals,
+and with it the norms of q and k where they can wait for it.
 """
 
 import builtins
@@ -13,7 +14,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from torch_blockops.models.recognition import tables
+from torch_blockops.models import deferred_norms
+from torch_blockops.models.deferred_norms import Deferred
+from torch_blockops.models.recognition import head_norms, tables
 from torch_blockops.models.recognition.memory import Memory
 from torch_blockops.models.recognition.rotations import Call, Rotation, call_of, rotation_of
 from torch_blockops.tracing import code
@@ -25,6 +28,12 @@ from torch_blockops.tracing.tracer import Facts, Tracer, paths, stock_class, unh
 # An attention module holds this as `_blockops_rotation`, and so do its pickles.
 Note = tuple[str, Call, Any, Call | None]
 NOTE = "_blockops_rotation"
+
+
+class Attention(NamedTuple):
+    forward: Callable[..., Any]
+    # The names of the norms of q and k, if they are joined with the rotation.
+    norms: tuple[str, ...]
 
 
 class _Use(NamedTuple):
@@ -154,16 +163,29 @@ def notes_in(owner: Module) -> dict[Module, Note | str]:
     return {module: agreed(module, *each) for module, each in notes.items()}
 
 
-def _stand_in(rotation: Rotation, call: Call, stock: Any) -> Callable[..., Any]:
-    def rotate(*args: Any, **kwargs: Any) -> Any:
-        given: list[Any] = [*enumerate(args), *kwargs.items()]
-        tensors = [each for _, each in given if isinstance(each, Tensor)]
-        is_as_traced = tuple([(key, ... if isinstance(each, Tensor) else each) for key, each in given]) == call
-        if is_as_traced and rotation.fits(tensors) and rotation.reads_all_of(tensors):
-            return rotation.apply(*tensors)
-        return stock(*args, **kwargs)
+def _tensors_for_our_op(rotation: Rotation, call: Call, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Empty if only the stock rotation can take this call."""
+    given: list[Any] = [*enumerate(args), *kwargs.items()]
+    tensors = [each for _, each in given if isinstance(each, Tensor)]
+    is_as_traced = tuple([(key, ... if isinstance(each, Tensor) else each) for key, each in given]) == call
+    return tensors if is_as_traced and rotation.fits(tensors) and rotation.reads_all_of(tensors) else []
 
-    return rotate
+
+def _stand_in(rotation: Rotation, call: Call, stock: Any, norms: tuple[str, ...]) -> Callable[..., Any]:
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        tensors = _tensors_for_our_op(rotation, call, args, kwargs)
+        return rotation.apply(*tensors) if tensors else stock(*args, **kwargs)
+
+    def normalize_and_rotate(q: Deferred, k: Deferred, /, *args: Any, **kwargs: Any) -> Any:
+        of_q, of_k = getattr(q.owner, norms[0]), getattr(k.owner, norms[1])
+        op = deferred_norms.fused_op((of_q, of_k), q.x, k.x)
+        if op is not None:
+            tensors = _tensors_for_our_op(rotation, call, (q.arranged(q.x), k.arranged(k.x), *args), kwargs)
+            if tensors:
+                return rotation.apply(*tensors, op=op)
+        return rotate(q.arranged(of_q(q.x)), k.arranged(of_k(k.x)), *args, **kwargs)
+
+    return normalize_and_rotate if norms else rotate
 
 
 def _bind_globals(function: Any, facts: Facts) -> None:
@@ -180,7 +202,7 @@ def _bind_globals(function: Any, facts: Facts) -> None:
             facts.add(f"{name!r} not in {facts.constant(scope)}")
 
 
-def _recognize(module: Any, facts: Facts, _: None) -> Callable[..., Any]:
+def _recognize(module: Any, facts: Facts, _: None) -> Attention:
     stock = facts.bind(stock_class(module), "forward")
     name, call = getattr(module, NOTE)[:2]
     facts.add(f"self.{NOTE}[0] == {name!r} and self.{NOTE}[1] == {facts.constant(call)}")
@@ -194,8 +216,11 @@ def _recognize(module: Any, facts: Facts, _: None) -> Callable[..., Any]:
         facts.add(f"{facts.constant(tables.are_doubled)}(self.{NOTE}[2], self.{NOTE}[3], {rotation.interleaved})")
     # Given a module's name, Dynamo would read that module's globals instead.
     scope = {key: each for key, each in inner.__globals__.items() if key != "__name__"}
-    scope[name] = _stand_in(rotation, call, function)
-    return code.redecorated(stock, code.copy_of(inner, scope, inner.__closure__))
+    norms = head_norms.names_of_norms(module, inner, name) if rotation.count == 2 else ()
+    scope[name] = _stand_in(rotation, call, function, norms)
+    forward = code.copy_of(inner, scope, inner.__closure__)
+    forward.__code__ = deferred_norms.deferring(forward.__code__, norms)
+    return Attention(code.redecorated(stock, forward), norms)
 
 
 ATTENTIONS = Memory(_recognize)

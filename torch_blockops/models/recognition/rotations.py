@@ -84,11 +84,11 @@ class Rotation:
             return True
         return all(_is_doubled(table, self.interleaved) for table in tables)
 
-    def apply(self, *tensors: Tensor) -> Any:
+    def apply(self, *tensors: Tensor, op: Callable[..., Any] = apply_rope_table) -> Any:
         heads = [each if self.heads_dim == 1 else each.transpose(1, 2) for each in tensors[: self.count]]
         k = heads[1] if self.count == 2 else heads[0][:, :0]
         cos, sin = self.halves(tensors[self.count :])
-        q, k = apply_rope_table(heads[0], k, cos, sin, interleaved=self.interleaved)
+        q, k = op(heads[0], k, cos, sin, interleaved=self.interleaved)
         if self.heads_dim == 2:
             q, k = q.transpose(1, 2), k.transpose(1, 2)
         return (q, k) if self.count == 2 else q
