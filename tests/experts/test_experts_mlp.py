@@ -155,6 +155,28 @@ def test_gradients(kind, tokens, device):
     assert actual[2][0, 0] == 0
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_biass_gradient_counts_thousands_of_picks(dtype, device):
+    tokens, weights = 4096, [torch.randn(2, 8, 8, dtype=dtype, device=device)] * 3
+    biases = [torch.zeros(2, 8, dtype=dtype, device=device, requires_grad=True) for _ in weights]
+    x, indices = torch.randn(tokens, 8, dtype=dtype, device=device), torch.ones(tokens, 1, device=device).long()
+    ops.experts_mlp(x, indices, indices.to(dtype), weights, biases=biases).sum().backward()
+    assert biases[2].grad.tolist() == [[0] * 8, [tokens] * 8]
+
+
+def test_gradients_have_the_same_bits_with_several_threads(device):
+    weights, threads = [torch.randn(8, 32, 32, device=device)] * 3, torch.get_num_threads()
+    x, bias = (torch.randn(rows, 32, device=device, requires_grad=True) for rows in (1024, 8))
+    factors, indices = torch.rand(1024, 8, device=device).topk(8)
+    y = ops.experts_mlp(x, indices, factors, weights, biases=[bias] * 3).sum()
+    try:
+        torch.set_num_threads(4)
+        first, *others = (torch.autograd.grad(y, (x, bias), retain_graph=True) for _ in range(8))
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(*pair) for each in others for pair in zip(each, first, strict=True))
+
+
 def test_weights_must_be_frozen():
     args, kwargs = inputs("odd-plain", "cpu", 2)
     args[3][2].requires_grad_()

@@ -3,6 +3,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torch_blockops.reference.precision import gradient_dtype
+
 
 def clamped_swiglu(gate: Tensor, up: Tensor, alpha: float, limit: float) -> Tensor:
     gate = gate.clamp(max=limit)
@@ -16,10 +18,17 @@ def mixed(x: Tensor, indices: Tensor, weights: Tensor, count: int, mlp: Callable
     """
     is_absent = (indices < 0) | (indices >= count)
     owners, order = indices.long().masked_fill(is_absent, count).flatten().sort(stable=True)
-    rows = x.unsqueeze(0).flatten(0, -2)[order // max(indices.shape[-1], 1)]
+    # With a place for each pick, x's gradient is a plain sum. That of a repeated index is added up in any order.
+    tokens, top_k = x.unsqueeze(0).flatten(0, -2), max(indices.shape[-1], 1)
+    rows = tokens[:, None].expand(-1, top_k, -1)[order // top_k, order % top_k]
     outputs = mlp(rows[:, None], owners)[order.argsort(), 0].unflatten(0, indices.shape)
     return (outputs.masked_fill(is_absent[..., None], 0) * weights.masked_fill(is_absent, 0)[..., None]).sum(-2)
 
 
 def biased(y: Tensor, bias: Tensor | None, owners: Tensor) -> Tensor:
-    return y if bias is None else y + bias[owners.clamp(max=len(bias) - 1), None].to(y.dtype)
+    if bias is None:
+        return y
+    if bias.requires_grad:
+        # Its gradient is added up pick by pick in its own dtype: 16 bits stall, and on the CPU fp32 takes any order.
+        bias = bias.to(gradient_dtype(bias) if bias.is_cuda else torch.float64)
+    return y + bias[owners.clamp(max=len(bias) - 1), None].to(y.dtype)
