@@ -113,6 +113,13 @@ def test_sanitized(kind, tokens):
     verify("experts_mlp", args, kwargs)
 
 
+@pytest.mark.parametrize("count", [1023, 1024])
+def test_more_experts_than_a_grouped_product_takes(count, device):
+    args, kwargs = make_inputs("experts_mlp", device, (count, 16), inner=16, format="plain", bias=None, experts=2)
+    x, indices, *others = with_experts(count, args)
+    verify("experts_mlp", (x, indices % 3 * (count // 2 - 1), *others), kwargs)
+
+
 def test_no_tokens_and_no_picks(device):
     verify("experts_mlp", *inputs("mxfp4", device, 0))
     args, kwargs = inputs("mxfp4", device, 3, top_k=0)

@@ -17,6 +17,8 @@ from torch_blockops.reference import fp8
 from torch_blockops.reference.blocks import ceil_div
 
 _OPS = torch.ops.blockops
+# PyTorch's grouped product raises for more.
+_MOST_GROUPS = 1023
 
 
 class Stack(NamedTuple):
@@ -113,7 +115,8 @@ class _StackedLinear(Call):
         if not rows.is_cuda or self.dtype is torch.float64 or torch.cuda.get_device_capability(self.device) < (8, 0):
             return False
         addresses = rows.data_ptr(), self.stack.data.data_ptr()
-        return all(each % 16 == 0 for each in (*addresses, 2 * rows.shape[1], 2 * self.outputs))
+        is_aligned = all(each % 16 == 0 for each in (*addresses, 2 * rows.shape[1], 2 * self.outputs))
+        return is_aligned and len(self.stack.data) <= _MOST_GROUPS
 
     def backward(self, outputs: Tensor) -> Backward:
         options = {"inverse": self.inverse, "transposed": not self.transposed}
