@@ -147,6 +147,37 @@ def test_stacked_blockwise_fp8_experts(tmp_path):
     assert_holds(tmp_path, model, values)
 
 
+def with_stacked_blocks(folder, model):
+    """Save it with its experts in compressed-tensors' blockwise FP8, and return their values."""
+    model.save_pretrained(folder)
+    with edited_tensors(folder) as tensors:
+        values = {}
+        for key in [key for key in tensors if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            count, rows, columns = tensors[key].shape
+            scales = (1 + 3 * torch.rand(count, -(-rows // 128), -(-columns // 128))) / 1024
+            factors = torch.kron(scales, torch.ones(1, 128, 128))[:, :rows, :columns]
+            tensors |= {key: (tensors[key] / factors).to(E4M3), f"{key}_weight_scale": scales}
+            values[key] = tensors[key].double() * factors
+    group = {"weights": {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}}
+    describe(folder, quant_method="compressed-tensors", format="float-quantized", config_groups={"all": group})
+    return values
+
+
+@pytest.mark.filterwarnings("ignore:blockops")
+@pytest.mark.parametrize("family", ["gemma4_text", "llama4_text"])
+def test_two_blocks_are_not_taken_for_gate_and_up(family, tmp_path):
+    config = tiny_family(family, hidden_size=256).config
+    config.intermediate_size = config.moe_intermediate_size = 64
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    assert_holds(tmp_path, model, with_stacked_blocks(tmp_path, model))
+
+
+def test_two_blocks_of_interleaved_rows_are_refused(tmp_path):
+    with_stacked_blocks(tmp_path, tiny_family("gpt_oss", intermediate_size=128))
+    with pytest.raises(ValueError, match="blocks that lie across gate and up"):
+        ops.load(tmp_path)
+
+
 @pytest.fixture
 def gpt_oss(tmp_path):
     (model := tiny_family("gpt_oss")).save_pretrained(tmp_path)

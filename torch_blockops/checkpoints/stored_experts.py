@@ -16,6 +16,7 @@ from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization.experts import expert_matrices, quantized_experts
 from torch_blockops.quantization.formats import FP8
+from torch_blockops.reference.blocks import ceil_div
 from torch_blockops.reference.fp8 import BLOCK
 
 _LayerOf = Callable[[str, Tensor], QuantizedLinear]
@@ -112,7 +113,8 @@ def _projections(
 ) -> dict[str, dict[str, Tensor]]:
     """For each projection in a stacked parameter, its tensors, with a first dimension for the experts."""
     form, weight = ExpertForm.of(plain), plain.get_parameter(parameter)
-    projections, (count, outputs, _) = form.parameters[parameter], (weight.mT if form.is_transposed else weight).shape
+    projections = form.parameters[parameter]
+    count, outputs, inputs = (weight.mT if form.is_transposed else weight).shape
     keys = {buffer: layout.stacked_key(stored, buffer) for buffer in layout.suffixes}
     codes = shards.shapes[next(iter(keys.values()))]
     # Files follow the model, unless the shape shows otherwise. Where half of K is N, FP4 codes fit both ways.
@@ -122,12 +124,17 @@ def _projections(
     for position, (buffer, key) in enumerate(keys.items()):
         tensor = shards.mapped(key)
         tensor = tensor.flatten(2) if layout.has_block_dimension and tensor.ndim == 4 else tensor
-        if position and tensor.numel() in (1, count, count * len(projections)):
+        oriented = tensor.mT if is_transposed and tensor.ndim == 3 else tensor
+        # Two blocks have as many scales as two projections.
+        is_grid = layout.format is FP8 and oriented.shape == (count, ceil_div(outputs, BLOCK), ceil_div(inputs, BLOCK))
+        if position and is_grid and outputs <= BLOCK:
+            pieces = dict.fromkeys(projections, oriented)
+        elif position and not is_grid and tensor.numel() in (1, count, count * len(projections)):
             # One scale for all, for each expert, or for each of its projections.
             table = tensor.reshape(1 if tensor.numel() == 1 else count, -1).expand(count, len(projections))
             pieces = dict(zip(projections, table.unbind(1), strict=True))
         elif tensor.ndim == 3 and len(tensor) == count:
-            tensor = tensor.mT if is_transposed else tensor
+            tensor = oriented
             is_by_block = layout.format is FP8 and tensor.shape[1] != outputs and position > 0
             if is_by_block and len(projections) > 1 and (form.is_interleaved or outputs % (2 * BLOCK)):
                 raise ValueError(f"{shards.describe(key)} has blocks that lie across gate and up, which cannot be read")
