@@ -178,6 +178,32 @@ def test_two_blocks_of_interleaved_rows_are_refused(tmp_path):
         ops.load(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:blockops")
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
+def test_fp8_scales_that_stay_stacked_under_the_models_names(family, tmp_path):
+    """As transformers 5.27 saves the experts that it has quantized."""
+    model, values, scales = tiny_family(family, hidden_size=256).requires_grad_(False), {}, {}
+    for key, weight in model.named_parameters():
+        if ".experts." in key:
+            parts, weights = zip(*(as_ue8m0(each, "scale", torch.float8_e8m0fnu) for each in weight), strict=True)
+            values[key] = torch.stack(weights)
+            weight.copy_(torch.stack([each["weight"].float() for each in parts]))
+            stored = key.replace(".mlp.", ".block_sparse_moe.")
+            scales[f"{stored}_scale_inv"] = torch.stack([each["scale"].float() for each in parts])
+    model.save_pretrained(tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+        tensors |= {key: each.to(E4M3) for key, each in tensors.items() if ".experts." in key or "put_linear" in key}
+        tensors |= scales
+    describe(tmp_path, quant_method="fp8", weight_block_size=[128, 128])
+    assert_holds(tmp_path, model, values)
+
+
+def test_more_experts_than_the_configuration_has_are_refused(tmp_path):
+    ops.quantize(tiny_family("mixtral"), "mxfp4").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"experts\.3\.w2, but its config.json describes only 3 experts"):
+        ops.load(tmp_path, num_local_experts=3)
+
+
 @pytest.fixture
 def gpt_oss(tmp_path):
     (model := tiny_family("gpt_oss")).save_pretrained(tmp_path)
