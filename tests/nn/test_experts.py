@@ -208,6 +208,16 @@ def test_compiled(fused_on, monkeypatch):
     assert max(map(relative_error, results(compiled, *inputs, dtype=torch.float32), results(exact, *inputs))) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:blockops.quantize. only")
+@pytest.mark.parametrize(
+    "skip, quantized",
+    [("down_proj", []), ("gate_proj", []), ("0.mlp.experts.gate_up_proj", [1]), ("shared_experts.down_proj", [0, 1])],
+)
+def test_a_skipped_projection_is_not_quantized_with_its_experts(skip, quantized):
+    model = ops.quantize(tiny_family("glm4_moe", first_k_dense_replace=0), "mxfp4", skip=skip)
+    assert names_of(model, QuantizedExperts) == [f"model.layers.{each}.mlp.experts" for each in quantized]
+
+
 def test_a_state_with_plain_experts_brings_them_back():
     """Release 0.1.0 left the experts. A state that is not quantized at all is refused."""
     original = tiny_family("gpt_oss")

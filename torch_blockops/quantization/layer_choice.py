@@ -11,6 +11,7 @@ from torch.nn import Linear, Module
 
 from torch_blockops.checkpoints.expert_names import expert_names
 from torch_blockops.checkpoints.file_names import layers_stored_whole
+from torch_blockops.nn.expert_form import ExpertForm
 from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization import _compat
@@ -136,15 +137,26 @@ def in_decoder(caller: str, model: Any, skip: list[str]) -> dict[str, Module]:
         return f".{part}." in f".{name}."
 
     modules = dict(model.named_modules(remove_duplicate=False))
+    # A module of experts is quantized whole, so the name of a projection in it stands for all of it.
+    named = modules | {f"{name}.{inner}": each for name, each in modules.items() for inner in _projections_in(each)}
     for part in skip:
-        if not any(names(part, name) for name in modules if name):
+        if not any(names(part, name) for name in named if name):
             raise ValueError(f"blockops.{caller}: skip holds {part!r}, which names no module of the model")
     allowed = set((model.get_decoder() if hasattr(model, "get_decoder") else model).modules())
-    allowed -= {module for name, module in modules.items() if any(names(part, name) for part in (*skip, "lm_head"))}
+    allowed -= {module for name, module in named.items() if any(names(part, name) for part in (*skip, "lm_head"))}
     for each in (model, *_compat.outermost_pretrained_models(model)):
         if hasattr(each, "get_output_embeddings"):
             allowed.discard(each.get_output_embeddings())
     return {name: module for name, module in modules.items() if name and module in allowed}
+
+
+def _projections_in(module: Module) -> list[str]:
+    if isinstance(module, QuantizedExperts):
+        module = module.weightless
+    if not is_stacked_experts(module):
+        return []
+    form = ExpertForm.of(module)
+    return [*form.parameters, *form.projections]
 
 
 def _adapters(model: Module) -> Iterator[Module]:
