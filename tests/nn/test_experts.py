@@ -137,6 +137,24 @@ def test_a_changed_activation_and_a_hook_are_obeyed(fused_calls):
     assert not ours(*inputs).any() and not fused_calls
 
 
+@pytest.mark.parametrize("fused_on", [(), ("cpu",)], ids=["parts", "op"])
+@pytest.mark.parametrize(
+    "family, name, value",
+    [
+        ("gpt_oss", "limit", 0.25),
+        ("gpt_oss", "_apply_gate", lambda joined: joined[..., ::2]),
+        ("qwen3_moe", "act_fn", torch.nn.ReLU()),
+    ],
+)
+def test_the_activation_is_set_as_on_the_stock_module(family, name, value, fused_on, monkeypatch):
+    monkeypatch.setattr(experts_module, "FUSED_ON", fused_on)
+    (ours, exact), (x, index, weights) = pair(family), routing(3)
+    for each in (ours, exact):
+        setattr(each, name, value)
+    assert getattr(ours, name) is value
+    assert relative_error(ours(x, index, weights), exact(x.double(), index, weights)) < 1e-5
+
+
 def test_all_tokens_on_one_expert_and_no_tokens(device):
     (ours, exact), (x, index, weights) = pair(device=device), routing(20)
     inputs = x, torch.full_like(index[:, :1], 2), weights[:, :1]

@@ -76,6 +76,20 @@ class QuantizedExperts(torch.nn.Module):
         super().__setstate__(state)
         learn_activation(self.weightless)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The activation and its numbers, such as `limit`, are read from the stock module, so they are set there."""
+        stock = vars(self).get("_weightless", (None,))[0]
+        is_number = stock is not None and name != "num_experts" and type(vars(stock).get(name)) in (int, float)
+        if is_number or (stock is not None and name in ("act_fn", "_apply_gate")):
+            setattr(stock, name, value)
+        # The stock module's child is none of ours.
+        if name != "act_fn":
+            super().__setattr__(name, value)
+
+    @property
+    def act_fn(self) -> Any:
+        return self.weightless.act_fn
+
     @property
     def weightless(self) -> Any:
         return self._weightless[0]
