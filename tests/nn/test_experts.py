@@ -155,6 +155,17 @@ def test_the_activation_is_set_as_on_the_stock_module(family, name, value, fused
     assert relative_error(ours(x, index, weights), exact(x.double(), index, weights)) < 1e-5
 
 
+def test_a_routing_that_does_not_fit_is_refused():
+    (ours, _), (x, index, weights) = pair(), routing(COUNT)
+    for given in ((), (index,)):
+        with pytest.raises(TypeError, match="need both"):
+            ours(x, *given)
+    with pytest.raises(ValueError, match="shape of top_k_index"):
+        ours(x, index[:2], weights[:2])
+    with pytest.raises(ValueError, match="shape of top_k_weights"):
+        ours(x, index[:, :1], weights)
+
+
 def test_all_tokens_on_one_expert_and_no_tokens(device):
     (ours, exact), (x, index, weights) = pair(device=device), routing(20)
     inputs = x, torch.full_like(index[:, :1], 2), weights[:, :1]

@@ -12,6 +12,7 @@ from torch_blockops.nn import _compat
 from torch_blockops.nn.expert_form import ExpertForm
 from torch_blockops.nn.fp4_linear import FP4Linear
 from torch_blockops.nn.stacked_linear import StackedLinear
+from torch_blockops.ops import checks
 from torch_blockops.reference.experts import biased, mixed
 
 # Elsewhere the op is its fp64 reference, which is slow and rounds otherwise than the stock module.
@@ -102,6 +103,7 @@ class QuantizedExperts(torch.nn.Module):
         self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
     ) -> Tensor:
         """Without a routing, as in Llama 4, each expert in turn takes an equal share of the rows."""
+        self._check_routing(hidden_states, top_k_index, top_k_weights)
         device = "cuda" if hidden_states.is_cuda else "cpu"
         x = hidden_states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else hidden_states
         fused = self._fused_arguments() if x.device.type in FUSED_ON else None
@@ -110,6 +112,18 @@ class QuantizedExperts(torch.nn.Module):
         if fused is None:
             return mixed(x, top_k_index, top_k_weights, self.num_experts, self._mlp).to(hidden_states.dtype)
         return self._on_the_op(x, top_k_index, top_k_weights, fused).to(hidden_states.dtype)
+
+    def _check_routing(self, x: Tensor, indices: Tensor | None, weights: Tensor | None) -> None:
+        """Off the op, a routing of another shape would broadcast, or drop tokens."""
+        # Only Llama 4's experts, which are called without a routing, lack the interface's flags.
+        if indices is None and weights is None and not hasattr(self.weightless, "has_gate"):
+            return
+        if indices is None or weights is None:
+            raise TypeError("blockops: quantized experts need both top_k_index and top_k_weights")
+        if indices.shape[:-1] != x.shape[:-1]:
+            needed = f"[..., k], with the input's leading {list(x.shape[:-1])}"
+            raise checks.bad_shape("QuantizedExperts", "top_k_index", indices, needed)
+        checks.same_shape_and_device("QuantizedExperts", "top_k_weights", weights, "top_k_index", indices)
 
     def _on_the_op(self, x: Tensor, indices: Tensor, weights: Tensor, fused: dict[str, Any]) -> Tensor:
         down = self.down_proj
