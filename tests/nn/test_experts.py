@@ -78,6 +78,7 @@ def fused_calls(monkeypatch):
         ("qwen3_moe", "nvfp4", "swiglu"),
         ("gpt_oss", "mxfp4", "clamped_swiglu"),
         ("gemma4_text", "fp8", "geglu"),
+        ("lfm2_moe", "nvfp4", "swiglu"),
         ("nemotron_h", "nvfp4", None),
     ],
 )
@@ -144,6 +145,7 @@ def test_a_changed_activation_and_a_hook_are_obeyed(fused_calls):
         ("gpt_oss", "limit", 0.25),
         ("gpt_oss", "_apply_gate", lambda joined: joined[..., ::2]),
         ("qwen3_moe", "act_fn", torch.nn.ReLU()),
+        ("lfm2_moe", "act_fn", torch.nn.functional.relu),
     ],
 )
 def test_the_activation_is_set_as_on_the_stock_module(family, name, value, fused_on, monkeypatch):

@@ -1,5 +1,6 @@
 """The activation between the products of stacked experts, which `transformers` calls `_apply_gate`."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from torch_blockops.models.originals import is_watched
 from torch_blockops.models.recognition.confirming import miniature, require_same, trial
-from torch_blockops.models.recognition.gates import ACTIVATIONS, OPS
+from torch_blockops.models.recognition.gates import ACTIVATIONS, FORMULAS, OPS
 from torch_blockops.models.recognition.memory import Memory
 from torch_blockops.reference.experts import clamped_swiglu
 from torch_blockops.tracing.algebra import Terms, has_plain_steps
@@ -18,7 +19,7 @@ from torch_blockops.tracing.symbols import Held
 from torch_blockops.tracing.tracer import Facts, Tracer, paths, stock_class
 
 _UNKNOWN = "its activation is none of those of experts_mlp"
-# Gives, for a module, the activation's module, or else alpha and the limit.
+# Gives, for a module, the activation's module, or the op's name if a function computes it, or alpha and the limit.
 _Parts = Callable[[Any], Any]
 
 
@@ -32,6 +33,11 @@ def gate_and_up(joined: Any, is_concatenated: bool) -> Any:
 def _clamped(gate: Any, up: Any, alpha: Any, limit: Any) -> Any:
     gate, up = gate.clamp(min=None, max=limit), up.clamp(min=-limit, max=limit)
     return (up + 1) * gate * (gate * alpha).sigmoid()
+
+
+def _gated(activation: Any, is_concatenated: bool, joined: Any) -> Any:
+    gate, up = gate_and_up(joined, is_concatenated)
+    return activation(gate) * up
 
 
 def _match(tracer: Tracer, is_concatenated: bool) -> str:
@@ -49,6 +55,9 @@ def _match(tracer: Tracer, is_concatenated: bool) -> str:
         )
         if is_of_gate and terms.equal(result, lambda x, activated: activated * parted(x)[1], nodes[0], node):
             return node.target
+    for op, formula in FORMULAS.items():
+        if terms.equal(result, functools.partial(_gated, formula, is_concatenated), nodes[0]):
+            return repr(op)
     numbers: list[Any] = [node for node in nodes if type(node.held) in (int, float)]
     numbers += [each for node in nodes for each in leaves((node.args, node.kwargs)) if type(each) is float]
     for pair in itertools.product(numbers, repeat=2):
@@ -76,7 +85,7 @@ def _recognize(module: Any, facts: Facts, _: None) -> _Parts:
         raise Untraceable("its activation depends on the mode, the size or the values")
     parts = facts.function("self", [f"return {sources.pop()}"])
     found = parts(module)
-    op = None if type(found) is tuple else ACTIVATIONS.of(found)
+    op = None if type(found) is tuple else found if type(found) is str else ACTIVATIONS.of(found)
     if type(found) is not tuple and op is None:
         raise Untraceable(_UNKNOWN)
     with trial() as random:
@@ -108,5 +117,7 @@ def activation_of(experts: Any) -> dict[str, Any] | None:
         alpha, limit = found
         is_taken = 0 < alpha < torch.inf and 0 < limit < torch.inf
         return {"activation": "clamped_swiglu", "alpha": alpha, "limit": limit} if is_taken else None
+    if type(found) is str:
+        return {"activation": found}
     op = None if is_watched(found) else ACTIVATIONS.recall(found, type(found))
     return None if op is None else {"activation": op}
