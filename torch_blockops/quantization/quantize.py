@@ -54,8 +54,8 @@ def quantize(
         head: a format for the head. An embedding that was tied to it keeps its values.
         calibration: batches of token ids, or of the model's keywords. The weights are then fitted so that the model's
             outputs on these change least, which takes the place of a `scale_rule`.
-        activations: `"fp8"` has 4-bit layers round their input to FP8 where that is faster, which is for many rows on
-            Hopper, and FP8 layers always. The head and the experts are not affected, and neither is a saved file.
+        activations: `"fp8"` has 4-bit layers and experts round their input to FP8 where that is faster, which is for
+            many rows on Hopper, and FP8 layers always. The head is not affected, and neither is a saved file.
     """
     checks.module("quantize", model)
     check_activations("quantize", activations)
