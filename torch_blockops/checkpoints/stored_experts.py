@@ -59,7 +59,7 @@ class StoredExperts:
             return quantized_experts(self.name, self.plain, of_one_kind, part.of)
 
     def _apart(self, shards: Shards, device: torch.device) -> _LayerOf:
-        scales = {}
+        scales: dict[str, tuple[str, Tensor]] = {}
         for parameter, key in self.stray_scales.items():
             found = _projections(shards, BLOCKWISE_FP8, {_FP8_SCALES: key}, self.plain, parameter)
             scales |= {projection: (key, stacks[_FP8_SCALES]) for projection, stacks in found.items()}
