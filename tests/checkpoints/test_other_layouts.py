@@ -147,6 +147,63 @@ def test_stacked_blockwise_fp8_experts(tmp_path):
     assert_holds(tmp_path, model, values)
 
 
+def with_stacked_blocks(folder, model):
+    """Save it with its experts in compressed-tensors' blockwise FP8, and return their values."""
+    model.save_pretrained(folder)
+    with edited_tensors(folder) as tensors:
+        values = {}
+        for key in [key for key in tensors if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            count, rows, columns = tensors[key].shape
+            scales = (1 + 3 * torch.rand(count, -(-rows // 128), -(-columns // 128))) / 1024
+            factors = torch.kron(scales, torch.ones(1, 128, 128))[:, :rows, :columns]
+            tensors |= {key: (tensors[key] / factors).to(E4M3), f"{key}_weight_scale": scales}
+            values[key] = tensors[key].double() * factors
+    group = {"weights": {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}}
+    describe(folder, quant_method="compressed-tensors", format="float-quantized", config_groups={"all": group})
+    return values
+
+
+@pytest.mark.filterwarnings("ignore:blockops")
+@pytest.mark.parametrize("family", ["gemma4_text", "llama4_text"])
+def test_two_blocks_are_not_taken_for_gate_and_up(family, tmp_path):
+    config = tiny_family(family, hidden_size=256).config
+    config.intermediate_size = config.moe_intermediate_size = 64
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    assert_holds(tmp_path, model, with_stacked_blocks(tmp_path, model))
+
+
+def test_two_blocks_of_interleaved_rows_are_refused(tmp_path):
+    with_stacked_blocks(tmp_path, tiny_family("gpt_oss", intermediate_size=128))
+    with pytest.raises(ValueError, match="blocks that lie across gate and up"):
+        ops.load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:blockops")
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
+def test_fp8_scales_that_stay_stacked_under_the_models_names(family, tmp_path):
+    """As transformers 5.27 saves the experts that it has quantized."""
+    model, values, scales = tiny_family(family, hidden_size=256).requires_grad_(False), {}, {}
+    for key, weight in model.named_parameters():
+        if ".experts." in key:
+            parts, weights = zip(*(as_ue8m0(each, "scale", torch.float8_e8m0fnu) for each in weight), strict=True)
+            values[key] = torch.stack(weights)
+            weight.copy_(torch.stack([each["weight"].float() for each in parts]))
+            stored = key.replace(".mlp.", ".block_sparse_moe.")
+            scales[f"{stored}_scale_inv"] = torch.stack([each["scale"].float() for each in parts])
+    model.save_pretrained(tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+        tensors |= {key: each.to(E4M3) for key, each in tensors.items() if ".experts." in key or "put_linear" in key}
+        tensors |= scales
+    describe(tmp_path, quant_method="fp8", weight_block_size=[128, 128])
+    assert_holds(tmp_path, model, values)
+
+
+def test_more_experts_than_the_configuration_has_are_refused(tmp_path):
+    ops.quantize(tiny_family("mixtral"), "mxfp4").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"experts\.3\.w2, but its config.json describes only 3 experts"):
+        ops.load(tmp_path, num_local_experts=3)
+
+
 @pytest.fixture
 def gpt_oss(tmp_path):
     (model := tiny_family("gpt_oss")).save_pretrained(tmp_path)

@@ -113,6 +113,13 @@ def test_sanitized(kind, tokens):
     verify("experts_mlp", args, kwargs)
 
 
+@pytest.mark.parametrize("count", [1023, 1024])
+def test_more_experts_than_a_grouped_product_takes(count, device):
+    args, kwargs = make_inputs("experts_mlp", device, (count, 16), inner=16, format="plain", bias=None, experts=2)
+    x, indices, *others = with_experts(count, args)
+    verify("experts_mlp", (x, indices % 3 * (count // 2 - 1), *others), kwargs)
+
+
 def test_no_tokens_and_no_picks(device):
     verify("experts_mlp", *inputs("mxfp4", device, 0))
     args, kwargs = inputs("mxfp4", device, 3, top_k=0)
@@ -153,6 +160,28 @@ def test_gradients(kind, tokens, device):
     for ours, right in zip(actual, exact, strict=True):
         assert (ours.cpu() - right).norm() <= max(2 * torch.finfo(args[0].dtype).eps, 1e-5) * right.norm()
     assert actual[2][0, 0] == 0
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_biass_gradient_counts_thousands_of_picks(dtype, device):
+    tokens, weights = 4096, [torch.randn(2, 8, 8, dtype=dtype, device=device)] * 3
+    biases = [torch.zeros(2, 8, dtype=dtype, device=device, requires_grad=True) for _ in weights]
+    x, indices = torch.randn(tokens, 8, dtype=dtype, device=device), torch.ones(tokens, 1, device=device).long()
+    ops.experts_mlp(x, indices, indices.to(dtype), weights, biases=biases).sum().backward()
+    assert biases[2].grad.tolist() == [[0] * 8, [tokens] * 8]
+
+
+def test_gradients_have_the_same_bits_with_several_threads(device):
+    weights, threads = [torch.randn(8, 32, 32, device=device)] * 3, torch.get_num_threads()
+    x, bias = (torch.randn(rows, 32, device=device, requires_grad=True) for rows in (1024, 8))
+    factors, indices = torch.rand(1024, 8, device=device).topk(8)
+    y = ops.experts_mlp(x, indices, factors, weights, biases=[bias] * 3).sum()
+    try:
+        torch.set_num_threads(4)
+        first, *others = (torch.autograd.grad(y, (x, bias), retain_graph=True) for _ in range(8))
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(*pair) for each in others for pair in zip(each, first, strict=True))
 
 
 def test_weights_must_be_frozen():

@@ -78,6 +78,7 @@ def fused_calls(monkeypatch):
         ("qwen3_moe", "nvfp4", "swiglu"),
         ("gpt_oss", "mxfp4", "clamped_swiglu"),
         ("gemma4_text", "fp8", "geglu"),
+        ("lfm2_moe", "nvfp4", "swiglu"),
         ("nemotron_h", "nvfp4", None),
     ],
 )
@@ -135,6 +136,36 @@ def test_a_changed_activation_and_a_hook_are_obeyed(fused_calls):
     ours, _ = pair("qwen3_moe")
     ours.down_proj.register_forward_hook(lambda module, args, y: 0 * y)
     assert not ours(*inputs).any() and not fused_calls
+
+
+@pytest.mark.parametrize("fused_on", [(), ("cpu",)], ids=["parts", "op"])
+@pytest.mark.parametrize(
+    "family, name, value",
+    [
+        ("gpt_oss", "limit", 0.25),
+        ("gpt_oss", "_apply_gate", lambda joined: joined[..., ::2]),
+        ("qwen3_moe", "act_fn", torch.nn.ReLU()),
+        ("lfm2_moe", "act_fn", torch.nn.functional.relu),
+    ],
+)
+def test_the_activation_is_set_as_on_the_stock_module(family, name, value, fused_on, monkeypatch):
+    monkeypatch.setattr(experts_module, "FUSED_ON", fused_on)
+    (ours, exact), (x, index, weights) = pair(family), routing(3)
+    for each in (ours, exact):
+        setattr(each, name, value)
+    assert getattr(ours, name) is value
+    assert relative_error(ours(x, index, weights), exact(x.double(), index, weights)) < 1e-5
+
+
+def test_a_routing_that_does_not_fit_is_refused():
+    (ours, _), (x, index, weights) = pair(), routing(COUNT)
+    for given in ((), (index,)):
+        with pytest.raises(TypeError, match="need both"):
+            ours(x, *given)
+    with pytest.raises(ValueError, match="shape of top_k_index"):
+        ours(x, index[:2], weights[:2])
+    with pytest.raises(ValueError, match="shape of top_k_weights"):
+        ours(x, index[:, :1], weights)
 
 
 def test_all_tokens_on_one_expert_and_no_tokens(device):
@@ -206,6 +237,16 @@ def test_compiled(fused_on, monkeypatch):
     torch._dynamo.reset()
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     assert max(map(relative_error, results(compiled, *inputs, dtype=torch.float32), results(exact, *inputs))) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:blockops.quantize. only")
+@pytest.mark.parametrize(
+    "skip, quantized",
+    [("down_proj", []), ("gate_proj", []), ("0.mlp.experts.gate_up_proj", [1]), ("shared_experts.down_proj", [0, 1])],
+)
+def test_a_skipped_projection_is_not_quantized_with_its_experts(skip, quantized):
+    model = ops.quantize(tiny_family("glm4_moe", first_k_dense_replace=0), "mxfp4", skip=skip)
+    assert names_of(model, QuantizedExperts) == [f"model.layers.{each}.mlp.experts" for each in quantized]
 
 
 def test_a_state_with_plain_experts_brings_them_back():
