@@ -60,6 +60,17 @@ def test_no_tokens_give_gradients_of_zero(device):
     assert x.grad.shape == x.shape and torch.equal(layer.weight.grad, torch.zeros_like(layer.weight))
 
 
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_a_second_derivative_raises_and_does_not_lose_terms(is_patched, device):
+    model = ops.fp8_training(tiny("llama", device=device))
+    mlp = (ops.patch(model) if is_patched else model).model.layers[0].mlp
+    x = torch.randn(4, 128, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match="fp8_training has no second derivative"):
+        torch.autograd.functional.hvp(lambda x: mlp(x).square().sum(), x, x)
+    with pytest.raises(RuntimeError, match="fp8_training has no second derivative"):
+        torch.autograd.grad(mlp(x).sum(), x, create_graph=True)
+
+
 def test_only_an_fp8_copy_of_the_input_is_saved_and_siblings_share_it(device):
     layers = converted(*(nn.Linear(128, 256, device=device) for _ in range(3)))
     x = torch.randn(2, 128, 128, device=device, requires_grad=True)

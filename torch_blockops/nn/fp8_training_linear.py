@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from torch_blockops import _compat
 from torch_blockops.functional.fp8 import fp8_linear, quantize_fp8, quantize_fp8_dual, quantize_fp8_transposed
@@ -24,6 +23,12 @@ def _quantized(matrix: Tensor, transposed_too: bool) -> tuple[Any, ...]:
     return *quantize_fp8(matrix, scale_layout="column", eps=0.0), None, None
 
 
+def refuse_second_derivative() -> None:
+    """For a backward pass. `once_differentiable` often raises nothing, and the derivative then lacks these terms."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        raise RuntimeError("blockops.fp8_training has no second derivative, so create_graph must be False")
+
+
 class _Product(torch.autograd.Function):
     """The weight is rounded again in the backward pass, which costs less than holding an FP8 copy of the model."""
 
@@ -35,8 +40,8 @@ class _Product(torch.autograd.Function):
         return fp8_linear(data, scales, *quantize_fp8(weight, block="128x128", eps=0.0), dtype=dtype)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         weight, x_data, x_scales = ctx.saved_tensors
         for_x, for_weight = ctx.needs_input_grad[:2]
         data, scales, data_t, scales_t = _quantized(grad, for_weight)

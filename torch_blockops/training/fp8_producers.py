@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from torch_blockops.functional import fp8
-from torch_blockops.nn.fp8_training_linear import Fp8Input, as_rows
+from torch_blockops.nn.fp8_training_linear import Fp8Input, as_rows, refuse_second_derivative
 from torch_blockops.ops.norm import norm_gradients
 
 
@@ -26,8 +25,8 @@ class _SwigluLink(torch.autograd.Function):
         return _without_values(gate)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        refuse_second_derivative()
         return torch.ops.blockops._swiglu_backward.default(grad, *ctx.saved_tensors)
 
 
@@ -41,8 +40,8 @@ class _NormLink(torch.autograd.Function):
         return (_without_values(h), h.detach()) if passes_on else _without_values(h)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor, grad_h: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         h, weight = ctx.saved_tensors
         return *norm_gradients(grad, h, weight, grad_h, ctx.eps, ctx.offset, ctx.needs_input_grad[1]), None, None, None
 
