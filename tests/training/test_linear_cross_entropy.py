@@ -216,6 +216,12 @@ def test_opcheck_of_the_compiler_s_op(wanted, device):
     assert set(torch.library.opcheck(loss_chunks.run_as_op, args).values()) == {"SUCCESS"}
 
 
+def test_torch_func_is_refused_by_name():
+    x, weight, labels, _ = inputs()
+    with pytest.raises(RuntimeError, match=r"linear_cross_entropy does not work under torch\.func"):
+        torch.func.grad(linear_cross_entropy)(x, weight, labels)
+
+
 BAD = {
     "a label is 333, but must be from 0 to 332": {"labels": torch.full((3, 23), CLASSES)},
     "a label is -1": {"labels": torch.full((3, 23), -1)},
@@ -233,6 +239,13 @@ BAD = {
     "softcap is 0": {"softcap": 0},
     "logit_scale is nan": {"logit_scale": math.nan},
     "chunk_size is 0": {"chunk_size": 0},
+    "chunk_size is 4.0": {"chunk_size": 4.0},
+    "labels is a list": {"labels": [[0] * 23] * 3},
+    "labels is a NoneType": {"labels": None},
+    **{
+        f"{name} is a tensor that requires a gradient": {name: torch.tensor(2.0, requires_grad=True)}
+        for name in ("logit_scale", "softcap", "num_items_in_batch")
+    },
 }
 
 

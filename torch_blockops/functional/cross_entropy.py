@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_blockops import _compat
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import casts, checks
 from torch_blockops.quantization._compat import is_sharded
@@ -42,6 +43,8 @@ def linear_cross_entropy(
         softcap: the scaled logits `z` become `softcap * tanh(z / softcap)`.
         chunk_size: the tokens in a chunk. By default a chunk has about 2^27 logits.
     """
+    if not torch.compiler.is_compiling() and _compat.in_transform():
+        raise RuntimeError(f"blockops.{_NAME} does not work under torch.func")
     layer, matrix = (weight, None) if isinstance(weight, QuantizedLinear) else (None, weight)
     if layer is not None and bias is not None:
         raise checks.bad_value(_NAME, "bias", "a tensor", "None, since a quantized layer has its own")
@@ -89,6 +92,8 @@ def _checked_classes(x: Tensor, weight: Tensor | QuantizedLinear, labels: Tensor
     else:
         raise TypeError(f"blockops.{_NAME}: weight is a {type(weight).__name__}, but must be a tensor or quantized")
     for name, tensor in (("x", x), ("weight", held), ("labels", labels), ("bias", bias)):
+        if not isinstance(tensor, Tensor) and (name != "bias" or tensor is not None):
+            raise TypeError(f"blockops.{_NAME}: {name} is a {type(tensor).__name__}, but must be a tensor")
         if hasattr(tensor, "device_mesh"):
             raise TypeError(f"blockops.{_NAME}: {name} is a DTensor, but must be a plain tensor")
         if tensor is not None:
@@ -113,6 +118,11 @@ def _check_options(
         raise checks.bad_value(_NAME, "reduction", repr(reduction), "'mean' if num_items_in_batch is given")
     if isinstance(count, Tensor) and count.numel() != 1:
         raise checks.bad_shape(_NAME, "num_items_in_batch", count, "that of one number")
+    for name, number in (("num_items_in_batch", count), ("logit_scale", logit_scale), ("softcap", softcap)):
+        if isinstance(number, Tensor) and number.requires_grad and torch.is_grad_enabled():
+            raise checks.bad_value(_NAME, name, "a tensor that requires a gradient", "a constant, since it gets none")
+    if isinstance(chunk_size, float):
+        raise checks.bad_value(_NAME, "chunk_size", chunk_size, "an integer")
     for name, value in (("logit_scale", logit_scale), ("softcap", softcap), ("chunk_size", chunk_size)):
         if value is not None and not 0 < value < math.inf:
             raise checks.bad_value(_NAME, name, value, "finite and above 0")
