@@ -199,6 +199,34 @@ def test_a_quantized_head(format, reduction, device):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_compiled_call_keeps_no_decoded_head(format, backend, device):
+    torch._dynamo.reset()
+    x, _, labels, _ = inputs(device)
+    head = FORMATS[format].layer.from_linear(torch.nn.Linear(WIDTH, CLASSES, device=device))
+    compiled = torch.compile(
+        lambda x, _: linear_cross_entropy(x, head, labels, reduction="none"), backend=backend, fullgraph=True
+    )
+    exact = results(stock, *widened([x, head._decoded_weight(torch.float32), labels, head.bias]), reduction="none")
+    assert max(map(relative_error, results(compiled, x, head.bias), exact)) < 2e-6
+    saved = saved_by_autograd(lambda: compiled(x, head.bias))
+    assert saved and all(each.itemsize == 1 for each in saved if each.shape == (CLASSES, WIDTH))
+
+
+def test_a_quantized_head_exports():
+    class Scorer(torch.nn.Module):
+        def forward(self, x, labels):
+            return linear_cross_entropy(x, self.head, labels, reduction="none")
+
+    x, _, labels, _ = (each.detach() for each in inputs())
+    scorer = Scorer()
+    scorer.head = head = FORMATS["nvfp4"].layer.from_linear(torch.nn.Linear(WIDTH, CLASSES))
+    exported = torch.export.export(scorer, (x, labels), strict=True).module()
+    exact = stock(x, head._decoded_weight(torch.float32), labels, head.bias, reduction="none")
+    assert relative_error(exported(x, labels), exact) < 2e-6
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
 @pytest.mark.parametrize("options", [{"num_items_in_batch": 7}, {"reduction": "none", "softcap": 2.0}], ids=str)
 def test_compiled_once_for_any_number_of_tokens(backend, options, device):
     torch._dynamo.reset()

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from torch_blockops import _compat
 from torch_blockops.nn.quantized_linear import QuantizedLinear
@@ -60,7 +61,9 @@ def linear_cross_entropy(
 
     decode = None
     if layer is not None and torch.compiler.is_compiling():
-        matrix = layer._decoded_weight(x.dtype)
+        # The compiler would save the decoded weight for the backward pass, but a strict export takes no checkpoint.
+        make = layer._decoded_weight
+        matrix = make(x.dtype) if _is_exporting() else checkpoint(make, x.dtype, use_reentrant=False)
     elif layer is not None:
         # The copy keeps these buffers for the backward pass, even if `functional_call` takes them back.
         decode = functools.partial(copy.copy(layer)._decoded_weight, x.dtype)
@@ -74,6 +77,12 @@ def linear_cross_entropy(
     rows = x.reshape(labels.numel(), x.shape[-1])
     loss = Loss.apply(rows, matrix, bias, labels.flatten(), divisor, decode, wanted, settings)
     return loss.view(labels.shape) if divisor is None else loss
+
+
+# Traced, this would be true in any compiled call of PyTorch 2.11.
+@_compat.constant_when_compiled
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
 
 
 def _as_scalar(count: Tensor | int, x: Tensor) -> Tensor:
