@@ -155,6 +155,16 @@ def test_a_refused_second_adapter_leaves_the_first():
     assert list(model.peft_config) == ["default"] and all(map(torch.equal, gradients(model), expected))
 
 
+@pytest.mark.parametrize("cause", ["use_dora", "'pissa'", "modules_to_save"])
+def test_a_merged_model_refuses_the_same(cause):
+    model = adapted(quantized("fp8"), lora())
+    logits = model(IDS).logits
+    model.merge_adapter()
+    with pytest.raises(ValueError, match=f"{cause} needs the weight"), pytest.warns(UserWarning, match="unmerged"):
+        model.add_adapter("second", REFUSED[cause]())
+    assert list(model.peft_config) == ["default"] and torch.equal(model(IDS).logits, logits)
+
+
 def test_other_methods_work_on_the_layers_that_are_not_quantized():
     base = ops.quantize(tiny("llama"), "nvfp4", skip=["o_proj"])
     exact = decoded(base, tiny("llama"))

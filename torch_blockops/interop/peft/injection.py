@@ -15,6 +15,7 @@ from torch.nn import Module
 from torch_blockops._compat import members
 from torch_blockops.interop.peft import _compat
 from torch_blockops.interop.peft.layers import activation_dtype, device_of, plain_linear
+from torch_blockops.interop.peft.merging import unmerge_decoded
 from torch_blockops.nn.experts import QuantizedExperts
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization._compat import is_adapter_wrapper, is_sharded, placement_hook
@@ -27,6 +28,7 @@ _STANDS_FOR = "_blockops_stands_for"
 
 
 def inject(stock: Callable[..., Any], tuner: Any, model: Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    unmerge_decoded(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if name and isinstance(module, QuantizedLinear)}
     experts = {name: module for name, module in modules.items() if name and isinstance(module, QuantizedExperts)}

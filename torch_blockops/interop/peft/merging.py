@@ -1,6 +1,7 @@
 """Merges LoRA into quantized layers by decoding them, since a small update would round back to the same codes."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,6 +49,15 @@ def merge_layer(stock: Callable[..., None], wrapper: Any, *args: Any, **kwargs: 
 def unmerge_layer(stock: Callable[..., None], wrapper: Any) -> None:
     stock(wrapper)
     _put_back(wrapper)
+
+
+def unmerge_decoded(model: Module) -> None:
+    """PEFT unmerges only after it has added an adapter, which would have been fitted to a weight that then goes."""
+    if wrappers := [each for each in model.modules() if _SET_ASIDE in vars(each)]:
+        warnings.warn("blockops: the model is unmerged before it gets another adapter", stacklevel=2)
+    wrapper: Any
+    for wrapper in wrappers:
+        wrapper.unmerge()
 
 
 def _needs_decoding(wrapper: Any, adapter_names: list[str] | None) -> bool:
