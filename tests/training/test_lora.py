@@ -114,6 +114,19 @@ def test_dense_layers_are_found_beside_experts():
     assert learning(ours).keys() == learning(adapted(stock, lora(targets))).keys()
 
 
+def test_replicated_layers_share_their_codes_and_biases():
+    base, stock = ops.quantize(tiny("llama", attention_bias=True), "nvfp4"), tiny("llama", attention_bias=True)
+    exact, model = (
+        adapted(each, lora(["q_proj"], layer_replication=[(0, 2), (1, 2)], bias="all"))
+        for each in (decoded(base, stock), base)
+    )
+    assert learning(model).keys() == learning(exact).keys()
+    assert max(map(relative_error, *(gradients(each, use_cache=False) for each in (model, exact)))) < 2e-5
+    first, second = (layer.mlp.up_proj for layer in base.model.layers[1:])
+    assert first is not second
+    assert [each.data_ptr() for each in first.buffers()] == [each.data_ptr() for each in second.buffers()]
+
+
 def test_copies_pickles_and_compiled_models():
     model = adapted(quantized(), lora())
     expected = gradients(model)

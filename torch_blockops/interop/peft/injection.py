@@ -4,9 +4,11 @@ While PEFT chooses and wraps layers, a `torch.nn.Linear` without memory stands i
 just as on the 16-bit model, and makes its ordinary wrappers. The quantized layers then take their places in those.
 """
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,8 +25,19 @@ from torch_blockops.quantization.report import listed
 
 # The others read or change the layer's weight.
 _PLAIN_INITIALIZATIONS = True, False, "gaussian", "orthogonal", "eva", "nora"
-# The attribute of a stand-in that holds its layer, in a tuple so that it does not become a child.
+# The attribute of a stand-in that holds its layer.
 _STANDS_FOR = "_blockops_stands_for"
+
+
+@dataclass(frozen=True)
+class _Held:
+    """Keeps a module from becoming a child of its stand-in."""
+
+    module: Module
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Held":
+        """`layer_replication` copies layers and then shares their parameters, which the codes are not."""
+        return _Held(copy.copy(self.module))
 
 
 def inject(stock: Callable[..., Any], tuner: Any, model: Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +68,7 @@ def inject(stock: Callable[..., Any], tuner: Any, model: Module, adapter_name: s
         _leave_experts(config, experts, model)
         for name, module in list(model.named_modules(remove_duplicate=False)):
             if _STANDS_FOR in vars(module):
-                model.set_submodule(name, vars(module)[_STANDS_FOR][0])
+                model.set_submodule(name, vars(module)[_STANDS_FOR].module)
     return result
 
 
@@ -72,14 +85,14 @@ def place_adapter(stock: Callable[..., None], wrapper: Any, adapter_name: str, d
 def _stand_in(layer: QuantizedLinear, dtype: torch.dtype) -> torch.nn.Linear:
     zero = torch.zeros((), dtype=dtype, device=device_of(layer))
     linear = plain_linear(layer, zero.expand(layer.out_features, layer.in_features))
-    vars(linear)[_STANDS_FOR] = (layer,)
+    vars(linear)[_STANDS_FOR] = _Held(layer)
     return linear
 
 
 def _childless(experts: QuantizedExperts) -> Module:
     """Targets such as `up_proj` would match the children, which the stock module does not have."""
     stand_in = Module()
-    vars(stand_in)[_STANDS_FOR] = (experts,)
+    vars(stand_in)[_STANDS_FOR] = _Held(experts)
     return stand_in
 
 
