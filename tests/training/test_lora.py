@@ -3,6 +3,7 @@ import json
 import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -97,6 +98,20 @@ def test_the_files_are_those_of_the_16_bit_model(format, tmp_path):
 
     ours = files_of(quantized(format, dtype=torch.bfloat16), tmp_path / "ours")
     assert ours == files_of(tiny("qwen2", torch.bfloat16), tmp_path / "stock")
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "lm_head"]], ids=["all", "head"])
+def test_an_adapter_never_carries_the_codes_of_the_head(targets, tmp_path):
+    base = ops.quantize(tiny("qwen2"), "nvfp4", head="fp8")
+    exact = decoded(base, tiny("qwen2"))
+    expected = adapted(copy.deepcopy(exact), lora(targets))(IDS).logits
+    model = adapted(base, lora(targets))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.save_pretrained(tmp_path, save_embedding_layers=True)
+    # PEFT itself leaves out a head that is a target and no `Linear`.
+    assert targets != "all-linear" or any("without a copy" in str(each.message) for each in caught)
+    assert torch.equal(by_peft(exact, tmp_path)(IDS).logits, expected)
 
 
 def test_adapters_take_the_models_dtype_if_asked():

@@ -8,7 +8,7 @@ import torch_blockops as ops
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.quantization.formats import FORMATS
 
-pytest.importorskip("peft")
+peft = pytest.importorskip("peft")
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -54,6 +54,14 @@ def test_only_the_named_adapter_is_merged():
     model.add_adapter("other", lora(["down_proj"]))
     left = names_of(model.merge_and_unload(adapter_names=["other"]), QuantizedLinear)
     assert len(left) == 6 * LAYERS and not any("down_proj" in name for name in left)
+
+
+def test_a_mixed_model_merges():
+    def merged(base):
+        torch.manual_seed(2)
+        return peft.get_peft_model(base, lora(), mixed=True).merge_and_unload().state_dict()
+
+    torch.testing.assert_close(merged(quantized()), merged(decoded(quantized(), tiny("qwen2"))), rtol=0, atol=0)
 
 
 def test_a_merge_that_fails_leaves_the_codes():

@@ -4,13 +4,15 @@ PEFT has no registry that its saved adapters consult, so a few of its methods ar
 quantized nor patched, each wrapper only calls the method.
 """
 
-from torch_blockops.interop.peft import _compat, fusing, injection, merging
+from torch_blockops.interop.peft import _compat, fusing, injection, merging, saving
 
 _compat.wrap_methods(
     inject=injection.inject,
     place_adapter=injection.place_adapter,
     merge_model=merging.merge_model,
     unload_model=merging.unload_model,
+    unload_mixed_model=merging.unload_model,
+    name_to_save=saving.name_to_save,
     merge_layer=merging.merge_layer,
     unmerge_layer=merging.unmerge_layer,
 )

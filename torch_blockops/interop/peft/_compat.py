@@ -25,6 +25,8 @@ _METHODS = {
     "inject": (_TUNER, "inject_adapter"),
     "merge_model": (_TUNER, "merge_adapter"),
     "unload_model": (_TUNER, "_unload_and_optionally_merge"),
+    "unload_mixed_model": ("peft.tuners.mixed.model:MixedModel", "_unload_and_optionally_merge"),
+    "name_to_save": ("peft.utils:save_and_load", "get_embedding_layer_name"),
     "place_adapter": (_LORA_LINEAR, "_move_adapter_to_device_of_base_layer"),
     "merge_layer": (_LORA_LINEAR, "merge"),
     "unmerge_layer": (_LORA_LINEAR, "unmerge"),
