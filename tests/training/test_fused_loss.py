@@ -137,7 +137,13 @@ def with_an_adapter(model):
     return adapted(model, lora(["lm_head"]))
 
 
-@pytest.mark.parametrize("change", [with_a_hook, with_another_loss, with_an_adapter])
+def with_a_weight_of_torchao(model):
+    ao = pytest.importorskip("torchao.quantization")
+    ao.quantize_(model, ao.Int8WeightOnlyConfig(), lambda _, name: name == "lm_head")
+    return model
+
+
+@pytest.mark.parametrize("change", [with_a_hook, with_another_loss, with_an_adapter, with_a_weight_of_torchao])
 def test_a_changed_head_or_loss_still_runs(change):
     with pytest.warns(UserWarning, match="computed from whole logits, since"):
         assert_same_gradients(change(fused(tiny("llama"))), change(tiny("llama")))

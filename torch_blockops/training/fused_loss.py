@@ -83,6 +83,8 @@ def _obstacle(model: Any) -> str | None:
         return f"lm_head is a {type(head).__module__}.{type(head).__name__}"
     if hasattr(getattr(head, "weight", None), "device_mesh"):
         return "lm_head is sharded"
+    if hasattr(getattr(head, "weight", None), "__tensor_flatten__"):
+        return "lm_head has a tensor subclass for its weight"
     hook = placement_hook(head) if "forward" in vars(head) else None
     is_hooked = _compat.has_call_hooks(head) or _compat.has_global_hooks()
     if is_hooked or ("forward" in vars(head) and (hook is None or hook.offload)) or not _has_own_forward(type(head)):
