@@ -530,6 +530,25 @@ def patched_fp8_training_under_fsdp2(mesh):
     assert_equal([t.grad for t in model.parameters()], [t.grad for t in twin.parameters()])
 
 
+@check
+def lora_on_quantized_layers_under_ddp_and_fsdp2(mesh):
+    import peft
+    from tiny_models import tiny, token_ids
+
+    base, ids = ops.patch(ops.quantize(tiny("llama"), "nvfp4"), fused_loss=True), token_ids("cpu")
+    twin = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    copied = nn.parallel.DistributedDataParallel(copy.deepcopy(twin), broadcast_buffers=False)
+    sharded = copy.deepcopy(twin)
+    for module in (*sharded.get_base_model().model.layers, sharded):
+        fully_shard(module, mesh=mesh)
+    twin(ids, labels=ids).loss.backward()
+    own, expected = own_part(ids, mesh, [Shard(0)]), [t.grad for t in twin.parameters() if t.requires_grad]
+    for model in (copied, sharded):
+        model(own, labels=own).loss.backward()
+    torch.testing.assert_close([t.grad for t in copied.parameters() if t.requires_grad], expected)
+    assert_equal([t.grad for t in sharded.parameters() if t.requires_grad], expected)
+
+
 def main(device, rank, folder, selected):
     torch.set_num_threads(1)
     if device == "cuda":
