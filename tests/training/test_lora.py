@@ -3,6 +3,7 @@ import json
 import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -99,6 +100,20 @@ def test_the_files_are_those_of_the_16_bit_model(format, tmp_path):
     assert ours == files_of(tiny("qwen2", torch.bfloat16), tmp_path / "stock")
 
 
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "lm_head"]], ids=["all", "head"])
+def test_an_adapter_never_carries_the_codes_of_the_head(targets, tmp_path):
+    base = ops.quantize(tiny("qwen2"), "nvfp4", head="fp8")
+    exact = decoded(base, tiny("qwen2"))
+    expected = adapted(copy.deepcopy(exact), lora(targets))(IDS).logits
+    model = adapted(base, lora(targets))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.save_pretrained(tmp_path, save_embedding_layers=True)
+    # PEFT itself leaves out a head that is a target and no `Linear`.
+    assert targets != "all-linear" or any("without a copy" in str(each.message) for each in caught)
+    assert torch.equal(by_peft(exact, tmp_path)(IDS).logits, expected)
+
+
 def test_adapters_take_the_models_dtype_if_asked():
     model = peft.get_peft_model(quantized("fp8", dtype=torch.bfloat16), lora(), autocast_adapter_dtype=False)
     assert {each.dtype for each in learning(model).values()} == {torch.bfloat16}
@@ -112,6 +127,19 @@ def test_dense_layers_are_found_beside_experts():
     targets = ["q_proj", "layers.0.mlp.gate_proj", "layers.0.mlp.up_proj"]
     ours = adapted(ops.quantize(copy.deepcopy(stock), "nvfp4"), lora(targets))
     assert learning(ours).keys() == learning(adapted(stock, lora(targets))).keys()
+
+
+def test_replicated_layers_share_their_codes_and_biases():
+    base, stock = ops.quantize(tiny("llama", attention_bias=True), "nvfp4"), tiny("llama", attention_bias=True)
+    exact, model = (
+        adapted(each, lora(["q_proj"], layer_replication=[(0, 2), (1, 2)], bias="all"))
+        for each in (decoded(base, stock), base)
+    )
+    assert learning(model).keys() == learning(exact).keys()
+    assert max(map(relative_error, *(gradients(each, use_cache=False) for each in (model, exact)))) < 2e-5
+    first, second = (layer.mlp.up_proj for layer in base.model.layers[1:])
+    assert first is not second
+    assert [each.data_ptr() for each in first.buffers()] == [each.data_ptr() for each in second.buffers()]
 
 
 def test_copies_pickles_and_compiled_models():
@@ -153,6 +181,16 @@ def test_a_refused_second_adapter_leaves_the_first():
     with pytest.raises(ValueError, match="use_dora needs"):
         model.add_adapter("second", lora(["q_proj"], use_dora=True))
     assert list(model.peft_config) == ["default"] and all(map(torch.equal, gradients(model), expected))
+
+
+@pytest.mark.parametrize("cause", ["use_dora", "'pissa'", "modules_to_save"])
+def test_a_merged_model_refuses_the_same(cause):
+    model = adapted(quantized("fp8"), lora())
+    logits = model(IDS).logits
+    model.merge_adapter()
+    with pytest.raises(ValueError, match=f"{cause} needs the weight"), pytest.warns(UserWarning, match="unmerged"):
+        model.add_adapter("second", REFUSED[cause]())
+    assert list(model.peft_config) == ["default"] and torch.equal(model(IDS).logits, logits)
 
 
 def test_other_methods_work_on_the_layers_that_are_not_quantized():

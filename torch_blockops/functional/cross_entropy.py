@@ -4,7 +4,9 @@ import math
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from torch_blockops import _compat
 from torch_blockops.nn.quantized_linear import QuantizedLinear
 from torch_blockops.ops import casts, checks
 from torch_blockops.quantization._compat import is_sharded
@@ -42,6 +44,8 @@ def linear_cross_entropy(
         softcap: the scaled logits `z` become `softcap * tanh(z / softcap)`.
         chunk_size: the tokens in a chunk. By default a chunk has about 2^27 logits.
     """
+    if not torch.compiler.is_compiling() and _compat.in_transform():
+        raise RuntimeError(f"blockops.{_NAME} does not work under torch.func")
     layer, matrix = (weight, None) if isinstance(weight, QuantizedLinear) else (None, weight)
     if layer is not None and bias is not None:
         raise checks.bad_value(_NAME, "bias", "a tensor", "None, since a quantized layer has its own")
@@ -57,7 +61,9 @@ def linear_cross_entropy(
 
     decode = None
     if layer is not None and torch.compiler.is_compiling():
-        matrix = layer._decoded_weight(x.dtype)
+        # The compiler would save the decoded weight for the backward pass, but a strict export takes no checkpoint.
+        make = layer._decoded_weight
+        matrix = make(x.dtype) if _is_exporting() else checkpoint(make, x.dtype, use_reentrant=False)
     elif layer is not None:
         # The copy keeps these buffers for the backward pass, even if `functional_call` takes them back.
         decode = functools.partial(copy.copy(layer)._decoded_weight, x.dtype)
@@ -71,6 +77,12 @@ def linear_cross_entropy(
     rows = x.reshape(labels.numel(), x.shape[-1])
     loss = Loss.apply(rows, matrix, bias, labels.flatten(), divisor, decode, wanted, settings)
     return loss.view(labels.shape) if divisor is None else loss
+
+
+# Traced, this would be true in any compiled call of PyTorch 2.11.
+@_compat.constant_when_compiled
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
 
 
 def _as_scalar(count: Tensor | int, x: Tensor) -> Tensor:
@@ -89,6 +101,8 @@ def _checked_classes(x: Tensor, weight: Tensor | QuantizedLinear, labels: Tensor
     else:
         raise TypeError(f"blockops.{_NAME}: weight is a {type(weight).__name__}, but must be a tensor or quantized")
     for name, tensor in (("x", x), ("weight", held), ("labels", labels), ("bias", bias)):
+        if not isinstance(tensor, Tensor) and (name != "bias" or tensor is not None):
+            raise TypeError(f"blockops.{_NAME}: {name} is a {type(tensor).__name__}, but must be a tensor")
         if hasattr(tensor, "device_mesh"):
             raise TypeError(f"blockops.{_NAME}: {name} is a DTensor, but must be a plain tensor")
         if tensor is not None:
@@ -113,6 +127,11 @@ def _check_options(
         raise checks.bad_value(_NAME, "reduction", repr(reduction), "'mean' if num_items_in_batch is given")
     if isinstance(count, Tensor) and count.numel() != 1:
         raise checks.bad_shape(_NAME, "num_items_in_batch", count, "that of one number")
+    for name, number in (("num_items_in_batch", count), ("logit_scale", logit_scale), ("softcap", softcap)):
+        if isinstance(number, Tensor) and number.requires_grad and torch.is_grad_enabled():
+            raise checks.bad_value(_NAME, name, "a tensor that requires a gradient", "a constant, since it gets none")
+    if isinstance(chunk_size, float):
+        raise checks.bad_value(_NAME, "chunk_size", chunk_size, "an integer")
     for name, value in (("logit_scale", logit_scale), ("softcap", softcap), ("chunk_size", chunk_size)):
         if value is not None and not 0 < value < math.inf:
             raise checks.bad_value(_NAME, name, value, "finite and above 0")
