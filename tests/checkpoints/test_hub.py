@@ -1,11 +1,12 @@
 """Models given by name, from a cache that the test fills and with the Hub's client offline."""
 
 import shutil
+import sys
 
 import pytest
 import torch
 from stored_models import edited_json, save_tiny, stock
-from tiny_models import token_ids
+from tiny_models import token_ids, transformers
 
 import torch_blockops as ops
 from torch_blockops.cli.main import main
@@ -88,3 +89,18 @@ def test_a_revision_and_a_subfolder_in_another_cache(snapshot, tmp_path):
     assert torch.equal(model(IDS).logits, stock(folder)(IDS).logits)
     with pytest.raises(OSError, match="cannot be downloaded"):
         ops.load(NAME, revision="later")
+
+
+def test_the_code_may_be_of_another_revision(snapshot, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with edited_json(save_tiny(snapshot) / "config.json") as config:
+        config["auto_map"] = {"AutoModelForCausalLM": "mine.Mine"}
+    later = "abcdef0123" * 4
+    for commit in (COMMIT, later):
+        (folder := snapshot.with_name(commit)).mkdir(exist_ok=True)
+        code = f"from transformers import LlamaForCausalLM\nclass Mine(LlamaForCausalLM):\n    commit = {commit!r}\n"
+        (folder / "mine.py").write_text(code)
+    options = {"trust_remote_code": True, "cache_dir": tmp_path / "cache", "local_files_only": True}
+    assert ops.load(NAME, **options).commit == COMMIT
+    assert ops.load(NAME, code_revision=later, **options).commit == later

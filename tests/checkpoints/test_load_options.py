@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -215,7 +216,11 @@ def test_a_subfolder_and_a_variant(packed, tmp_path):
     ("options", "error", "message"),
     [
         ({"devcie": "cpu"}, TypeError, "devcie is no keyword of load"),
-        ({"output_loading_info": True}, TypeError, "output_loading_info is no keyword of load"),
+        ({"use_kernels": True}, TypeError, "use_kernels is no keyword of load, since it runs no kernels"),
+        ({"gguf_file": "a.gguf"}, TypeError, "gguf_file is no keyword of load, since it reads only safetensors"),
+        ({"adapter_kwargs": {"revision": "a"}}, TypeError, "since it applies no adapter"),
+        ({"key_mapping": {"k_proj": "v_proj"}}, ValueError, "key_mapping gives both .*k_proj.bias in .* and .*v_proj"),
+        ({"device_mesh": "a mesh"}, ValueError, "give distributed_config too"),
         ({"dtype": "int8"}, TypeError, "dtype is torch.int8"),
         ({"config": "folder"}, TypeError, "config is a str"),
         ({"weights_only": False}, ValueError, "it unpickles nothing"),
@@ -237,6 +242,67 @@ def test_what_load_cannot_do_is_named(options, error, message, packed):
 def test_keywords_that_ask_for_nothing_are_taken(packed):
     model = ops.load(packed, output_loading_info=False, use_kernels=False, key_mapping=None, adapter_kwargs={})
     assert model.config.to_dict() == ops.load(packed).config.to_dict()
+    assert_same_state(ops.load(packed, offload_state_dict=True, _fast_init=False), model)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_kernels": False}], ids=str)
+def test_no_kernels_come_from_the_hub(options, packed, monkeypatch):
+    asked = []
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, uses, *__: asked.append(uses))
+    ops.load(packed, **options)
+    assert not any(asked)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_a_key_mapping_renames_codes_and_plain_tensors_alike(family, tmp_path):
+    mapping = {r"^_orig_mod\.": "", r"blocks\.(\d+)\.": r"layers.\1."}
+    (model := tiny_family(family)).save_pretrained(tmp_path / "plain")
+    ops.quantize(model, "mxfp4").save_pretrained(tmp_path / "packed")
+    for name in ("plain", "packed"):
+        with edited_tensors(tmp_path / name) as tensors:
+            for key in list(tensors):
+                tensors[f"_orig_mod.{key.replace('layers', 'blocks')}"] = tensors.pop(key)
+    expected = ops.quantize(stock(tmp_path / "plain", key_mapping=mapping), "mxfp4")
+    assert_same_state(ops.load(tmp_path / "plain", quantize="mxfp4", key_mapping=mapping), expected)
+    assert_same_state(model := ops.load(tmp_path / "packed", key_mapping=mapping), expected)
+    model.save_pretrained(tmp_path / "again")
+    assert_same_state(ops.load(tmp_path / "again"), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_hidden_layers": 1}], ids=str)
+def test_the_loading_info_is_that_of_from_pretrained(options, tmp_path):
+    with edited_tensors(save_tiny(tmp_path)) as tensors:
+        tensors["v_head.weight"] = torch.ones(1)
+    expected, theirs = stock(tmp_path, output_loading_info=True, **options)
+    model, ours = ops.load(tmp_path, quantize="nvfp4", output_loading_info=True, **options)
+    assert ours == theirs and "v_head.weight" in ours["unexpected_keys"]
+    assert_same_state(model, ops.quantize(expected, "nvfp4"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's maps and counters")
+def test_without_maps_no_file_is_mapped_and_no_stack_is_read_again(tmp_path, monkeypatch):
+    from torch_blockops.checkpoints.shards import Shards
+
+    tiny_family("gpt_oss", num_local_experts=16).save_pretrained(tmp_path)
+    mapped, seen = Shards.mapped, []
+
+    def watched(self, key):
+        tensor = mapped(self, key)
+        seen.append(str(tmp_path) in Path("/proc/self/maps").read_text())
+        return tensor
+
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    expected = ops.load(tmp_path, quantize="mxfp4")
+    before = bytes_read()
+    assert_same_state(ops.load(tmp_path, quantize="mxfp4", disable_mmap=True), expected)
+    assert bytes_read() - before < 2 * (tmp_path / "model.safetensors").stat().st_size
+    monkeypatch.setattr(Shards, "mapped", watched)
+    for disable_mmap in (True, False):
+        seen.clear()
+        ops.load(tmp_path, quantize="mxfp4", disable_mmap=disable_mmap)
+        assert set(seen) == {not disable_mmap}
 
 
 def test_remote_code_runs_only_if_asked_to(packed, tmp_path, monkeypatch):

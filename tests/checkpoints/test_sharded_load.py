@@ -119,6 +119,8 @@ def run_rank(root):
     for name, case in CASES.items():
         print(name, flush=True)
         found[name] = results(load(*case))
+    mesh = torch.distributed.init_device_mesh(found["nvfp4"]["device"], (2,), mesh_dim_names=("tp",))
+    found["given mesh"] = results(load("nvfp4", {"device_mesh": mesh, "disable_mmap": True}, TENSOR))
     Shards.read = lambda self, key, *index: found["read"].setdefault(key, read(self, key, *index))
     found["read"] = {}
     model = load(*CASES["mxfp4"])
@@ -200,6 +202,13 @@ def test_two_processes_compute_what_one_does(name, ranks, device):
             assert all(torch.equal(part[key], whole["tokens"]) for key in ("tokens", "patched tokens"))
         # Older releases leave the attention whole when they split the experts.
         assert 2 * part["codes"] == whole["codes"] or (not HAS_EP_SIZE and part["codes"] < whole["codes"])
+
+
+@pytest.mark.full
+def test_a_given_mesh_splits_as_the_default_one_does(ranks):
+    for each in ranks[1]:
+        assert torch.equal(each["given mesh"]["logits"], each["nvfp4"]["logits"])
+        assert each["given mesh"]["codes"] == each["nvfp4"]["codes"]
 
 
 @pytest.mark.full

@@ -1,5 +1,7 @@
 """The private names of transformers that reading and writing checkpoints needs."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,21 @@ def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     twin = with_children(model, {})
     vars(twin).pop("_weight_conversions", None)
     return as_saved(twin, state)
+
+
+def renamed(keys: Iterable[str], key_mapping: dict[str, str]) -> dict[str, str]:
+    """What `from_pretrained` calls each of a file's tensors, given this mapping."""
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [WeightRenaming(source, target) for source, target in key_mapping.items()]
+    return {key: rename_source_key(key, renamings, [])[0] for key in keys}
+
+
+def hangs_if_mapped(folder: Path) -> bool:
+    """Whether it lies on a file system on which `from_pretrained` maps no file unless it is told to."""
+    from transformers.modeling_utils import _is_on_hf_mount
+
+    return _is_on_hf_mount(folder)
 
 
 def forget_tie(model: Any, key: str) -> None:

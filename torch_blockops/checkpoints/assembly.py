@@ -47,6 +47,8 @@ def assembled(
             dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            # Later releases turn on the Hub's kernels by default.
+            use_kernels=False,
             **keywords,
         )
     # As when one of the experts that are joined into a tensor is missing.

@@ -46,7 +46,8 @@ def load(
         quantize: `"nvfp4"`, `"mxfp4"` or `"fp8"`, to quantize a 16-bit checkpoint as it is read, a layer at a time.
         activations: `"fp8"`, as for `torch_blockops.quantize`. A checkpoint does not record it.
         options: keywords of `from_pretrained`, such as `device_map`, `revision`, `attn_implementation`,
-            `distributed_config`, `trust_remote_code`, or a setting of the model's configuration.
+            `distributed_config`, `trust_remote_code`, or a setting of the model's configuration. With
+            `output_loading_info=True`, the result is the model and a report, as there.
 
     Raises:
         OSError: a file is missing.
@@ -67,9 +68,9 @@ def load(
                 f"blockops.load: activations is 'fp8', but {folder_or_name} is not quantized; give quantize"
             )
         skeleton = build_skeleton(source, given.trust_remote_code, given.config, given.overrides)
-        shards = Shards(source, given.variant)
-        if given.config is not None or "num_hidden_layers" in given.overrides:
-            shards.disregard(blocks_beyond(skeleton, shards.shapes))
+        shards = Shards(source, **given.files)
+        may_be_shorter = given.config is not None or "num_hidden_layers" in given.overrides
+        shards.disregard(left_out := blocks_beyond(skeleton, shards.shapes) if may_be_shorter else {})
         if quantize:
             contents, decoded = rounded_contents(skeleton, shards, FORMATS[quantize]), {}
         else:
@@ -102,7 +103,12 @@ def load(
     # The DSL takes seconds to import, which a server's first request should not wait for.
     for index in {each.get_device() for each in model.buffers() if each.is_cuda}:
         gpu.runs_kernels(index)
-    return model.requires_grad_(False).eval()
+    model.requires_grad_(False).eval()
+    if not given.output_loading_info:
+        return model
+    # A tensor that is missing or misshapen has raised.
+    empty: dict[str, Any] = {"missing_keys": set(), "mismatched_keys": set(), "error_msgs": []}
+    return model, empty | {"unexpected_keys": {*unused, *left_out}}
 
 
 def _for_transformers(

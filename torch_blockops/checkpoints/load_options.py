@@ -9,10 +9,11 @@ from torch_blockops.ops import checks
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-_HUB = "revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download"
+_HUB = "revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download", "code_revision"
+_FILES = "variant", "key_mapping", "disable_mmap"
 _IMPLEMENTATIONS = "attn_implementation", "experts_implementation"
 _PLACEMENT = "device_map", "max_memory", "offload_folder"
-_SHARDING = "distributed_config", "tp_plan", "tp_size"
+_SHARDING = "distributed_config", "tp_plan", "tp_size", "device_mesh"
 # Each has one value that says what `load` does anyway.
 _FIXED = {
     "use_safetensors": (True, "it reads no other files"),
@@ -22,20 +23,25 @@ _FIXED = {
     "quantization_config": (None, "the files or `quantize` give the format"),
 }
 # They ask for nothing while they are None or False, as a wrapper of `from_pretrained` passes them.
-_UNUSED = (
-    *("output_loading_info", "use_kernels", "kernel_config", "key_mapping", "adapter_kwargs", "gguf_file"),
-    *("device_mesh", "code_revision", "disable_mmap", "offload_state_dict"),
-)
+_REFUSED = {
+    **dict.fromkeys(("use_kernels", "kernel_config"), "it runs no kernels from the Hub; use torch_blockops.patch"),
+    "adapter_kwargs": "it applies no adapter; give the model to PeftModel.from_pretrained",
+    "gguf_file": "it reads only safetensors files",
+    "state_dict": "it reads the tensors from files",
+}
+# `from_pretrained` takes these for older programs, and does nothing with them.
+_IGNORED = "low_cpu_mem_usage", "offload_state_dict", "_fast_init"
 
 
 @dataclass(frozen=True)
 class LoadOptions:
     dtype: torch.dtype | None
     hub: dict[str, Any]
+    files: dict[str, Any]
     implementations: dict[str, Any]
     placement: dict[str, Any]
     sharding: dict[str, Any]
-    variant: str | None
+    output_loading_info: bool
     trust_remote_code: bool
     config: Any
     generation_config: Any
@@ -44,7 +50,10 @@ class LoadOptions:
 
     @classmethod
     def of(cls, device: Any, dtype: Any, keywords: dict[str, Any]) -> "LoadOptions":
-        rest = {name: value for name, value in keywords.items() if name not in _UNUSED or value}
+        for name, cause in _REFUSED.items():
+            if keywords.get(name):
+                raise TypeError(f"blockops.load: {name} is no keyword of load, since {cause}")
+        rest = {name: value for name, value in keywords.items() if name not in (*_REFUSED, *_IGNORED)}
 
         def taken(names: tuple[str, ...]) -> dict[str, Any]:
             return {name: value for name in names if (value := rest.pop(name, None)) is not None}
@@ -52,20 +61,22 @@ class LoadOptions:
         for name, value in taken(tuple(_FIXED)).items():
             if value is not _FIXED[name][0]:
                 raise ValueError(f"blockops.load: {name} cannot be {value!r}, since {_FIXED[name][1]}")
-        rest.pop("low_cpu_mem_usage", None)
         older_dtype = rest.pop("torch_dtype", None)
         options = cls(
             dtype=_dtype_named(older_dtype if dtype is None else dtype),
             hub=taken(_HUB),
+            files=taken(_FILES),
             implementations=taken(_IMPLEMENTATIONS),
             placement=taken(_PLACEMENT),
             sharding=taken(_SHARDING),
-            variant=rest.pop("variant", None),
+            output_loading_info=bool(rest.pop("output_loading_info", None)),
             trust_remote_code=rest.pop("trust_remote_code", None) is True,
             config=rest.pop("config", None),
             generation_config=rest.pop("generation_config", None),
             overrides=rest,
         )
+        if list(options.sharding) == ["device_mesh"]:
+            raise ValueError("blockops.load: device_mesh splits nothing by itself, so give distributed_config too")
         ways = ["device"] * (device is not None) + ["device_map"] * ("device_map" in options.placement)
         if len(ways := [*ways, *list(options.sharding)[:1]]) > 1:
             raise ValueError(f"blockops.load: {ways[0]} and {ways[1]} both place the model, so give only one")

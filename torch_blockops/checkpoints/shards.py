@@ -4,13 +4,14 @@ import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_blockops.checkpoints._compat import hangs_if_mapped, renamed
 from torch_blockops.checkpoints.files import read_json, write_json
 from torch_blockops.checkpoints.source import Source
 
@@ -20,33 +21,46 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 class Shards:
     """Reads every header at once, so that a missing or truncated file is found before any work is done."""
 
-    def __init__(self, source: Source, variant: str | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        variant: str | None = None,
+        key_mapping: dict[str, str] | None = None,
+        disable_mmap: bool | None = None,
+    ) -> None:
         self.folder = source.folder
         self.keys: dict[Path, list[str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
-        self._open: Callable[[Path], Any] | None = None
+        # Each tensor's file, and its name there.
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._kept: Callable[[str], Tensor] | None = None
+        avoids_mapping = hangs_if_mapped(self.folder) if disable_mmap is None else disable_mmap
+        self._opened = functools.partial(_opened, backend="pread" if avoids_mapping else "mmap")
         for path, listed in _listing(source, variant).items():
-            with _opened(path) as file:
+            with self._opened(path) as file:
                 held = file.keys()
                 if absent := sorted(listed - set(held)):
                     raise ValueError(f"{path} has no tensor {absent[0]}, though the index puts it there")
-                self.keys[path] = sorted(listed or held)
-                for key in self.keys[path]:
-                    header = file.get_slice(key)
+                names = renamed(sorted(listed or held), key_mapping or {})
+                self.keys[path] = list(names.values())
+                for stored, key in names.items():
+                    if key in self:
+                        raise ValueError(f"key_mapping gives both {self.describe(key)} and {stored} the name {key}")
+                    header, self._places[key] = file.get_slice(stored), (path, stored)
                     self.shapes[key], self.dtypes[key] = tuple(header.get_shape()), header.get_dtype()
-        self._paths = {key: path for path, keys in self.keys.items() for key in keys}
 
     def __contains__(self, key: str) -> bool:
-        return key in self._paths
+        return key in self._places
 
     def disregard(self, keys: Collection[str]) -> None:
         for key in keys:
-            self.keys[self._paths.pop(key)].remove(key)
+            self.keys[self._places.pop(key)[0]].remove(key)
             del self.shapes[key], self.dtypes[key]
 
     def describe(self, key: str) -> str:
-        return f"{key} in {self._paths[key]}"
+        path, stored = self._places[key]
+        return f"{stored} in {path}"
 
     def holds_codes(self, key: str) -> bool:
         return self.dtypes[key] not in ("BF16", "F16", "F32", "F64")
@@ -57,20 +71,26 @@ class Shards:
 
     @contextmanager
     def kept_open(self) -> Iterator[None]:
-        """For many small reads, each of which would parse a long header. Meanwhile the pages read stay in memory."""
-        outer = self._open
+        """For many small reads, each of which would parse a long header. Meanwhile what is read stays in memory."""
+        outer = self._kept
         with ExitStack() as stack:
-            self._open = outer or functools.cache(lambda path: stack.enter_context(_opened(path)))
+            opened = functools.cache(lambda path: stack.enter_context(self._opened(path)))
+            # Without a map, each expert would read the whole of its stack again.
+            self._kept = outer or functools.cache(
+                lambda key: opened(self._places[key][0]).get_tensor(self._places[key][1])
+            )
             try:
                 yield
             finally:
-                self._open = outer
+                self._kept = outer
 
     def mapped(self, key: str) -> Tensor:
-        """Return a tensor that lies in the file, so that only the pages that are used are read."""
-        path = self._paths[key]
-        with nullcontext(self._open(path)) if self._open else _opened(path) as file:
-            return file.get_tensor(key)
+        """Return a tensor that lies in the file, so that only the pages that are used are read, unless maps are off."""
+        if self._kept:
+            return self._kept(key)
+        path, stored = self._places[key]
+        with self._opened(path) as file:
+            return file.get_tensor(stored)
 
     def read(self, key: str, index: Any = ...) -> Tensor:
         """Return a copy on the CPU of a tensor, or of a part of it."""
@@ -144,13 +164,13 @@ def _is_file_name(name: Any) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, backend: str) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist")
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend=backend) as file:
             yield file
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error

@@ -11,10 +11,13 @@ from torch_blockops.checkpoints.files import first_line
 
 
 class Source:
-    def __init__(self, folder_or_name: str | os.PathLike[str], subfolder: str = "", **hub: Any) -> None:
+    def __init__(
+        self, folder_or_name: str | os.PathLike[str], subfolder: str = "", code_revision: str | None = None, **hub: Any
+    ) -> None:
         """`hub` holds keywords of `hf_hub_download`, which a folder has no use for."""
         self._root = path = Path(folder_or_name).expanduser()
         self.folder, self._subfolder, self._hub = path / subfolder, Path(subfolder), hub
+        self._code_revision = code_revision
         self._repository: str | None = None
         if path.is_dir():
             return
@@ -46,7 +49,8 @@ class Source:
 
         # As in `from_pretrained`, the code lies beside a subfolder, and another repository's is its latest.
         hub = {name: value for name, value in self._hub.items() if name != "revision" or "--" not in reference}
-        return get_class_from_dynamic_module(reference, self._repository or self._root, **hub)
+        place = self._repository or self._root
+        return get_class_from_dynamic_module(reference, place, code_revision=self._code_revision, **hub)
 
     def fetch_companions(self) -> bool:
         """Return False if the Hub is out of reach, so that the cache may lack some of them."""
