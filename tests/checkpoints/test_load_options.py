@@ -184,6 +184,15 @@ def test_the_callers_choice_of_attention_is_kept(packed):
     assert len(ops.load(packed, output_attentions=True)(IDS).attentions) == LAYERS
 
 
+def test_eager_attention_is_kept_however_it_is_asked_for(tmp_path):
+    expected = stock(save_tiny(tmp_path), attn_implementation="eager")(IDS, output_attentions=True).attentions
+    models = [ops.load(tmp_path, _attn_implementation="eager")]
+    with edited_json(tmp_path / "config.json") as config:
+        config["attn_implementation"] = "eager"
+    for model in (*models, ops.load(tmp_path)):
+        assert torch.equal(torch.stack(model(IDS, output_attentions=True).attentions), torch.stack(expected))
+
+
 def test_blocks_are_left_out_silently_only_if_the_caller_asks(tmp_path):
     folder = save_tiny(tmp_path / "plain")
     ops.load(folder, quantize="nvfp4").save_pretrained(tmp_path / "packed")

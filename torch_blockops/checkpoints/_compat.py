@@ -57,7 +57,8 @@ def saves_only_adapters(model: torch.nn.Module) -> bool:
 
 def forget_implementations(config: Any) -> None:
     """A configuration can name a kernel on the Hub in these, which is remote code."""
-    config._attn_implementation, config._experts_implementation = "eager" if config.output_attentions else None, None
+    is_eager = config.output_attentions or config._attn_implementation == "eager"
+    config._attn_implementation, config._experts_implementation = "eager" if is_eager else None, None
 
 
 def initialize(owner: Any, module: torch.nn.Module) -> None:

@@ -61,6 +61,9 @@ class LoadOptions:
         for name, value in taken(tuple(_FIXED)).items():
             if value is not _FIXED[name][0]:
                 raise ValueError(f"blockops.load: {name} cannot be {value!r}, since {_FIXED[name][1]}")
+        # Many models' cards spell it so.
+        if (older_attention := rest.pop("_attn_implementation", None)) and not rest.get("attn_implementation"):
+            rest["attn_implementation"] = older_attention
         older_dtype = rest.pop("torch_dtype", None)
         options = cls(
             dtype=_dtype_named(older_dtype if dtype is None else dtype),
