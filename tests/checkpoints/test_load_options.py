@@ -149,6 +149,13 @@ def test_two_models_can_share_an_offload_folder(plain, packed, tmp_path):
         peft.get_peft_model(models[packed], peft.LoraConfig(target_modules=["q_proj"]))
 
 
+def test_an_offloaded_model_outlives_a_change_of_directory(packed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = ops.load(packed, device_map={"": "disk"}, offload_folder="offload")
+    monkeypatch.chdir(packed)
+    assert torch.equal(model(IDS).logits, ops.load(packed)(IDS).logits)
+
+
 @pytest.mark.parametrize("quantize", [None, "nvfp4"])
 @pytest.mark.full
 def test_an_automatic_map_counts_quantized_sizes(quantize, tmp_path):

@@ -73,7 +73,7 @@ def _own_folder(model: Any, places: dict[str, Any], offload_folder: Any) -> str:
     from accelerate.utils import offload_state_dict  # type: ignore[import-untyped]
 
     Path(offload_folder).mkdir(parents=True, exist_ok=True)
-    folder = tempfile.mkdtemp(prefix="blockops-", dir=offload_folder)
+    folder = tempfile.mkdtemp(prefix="blockops-", dir=Path(offload_folder).absolute())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     # It writes those of every module but the root by itself.
     if places.get("") == "disk":
