@@ -8,7 +8,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from stored_models import UP, edited_json, edited_tensors, names_of, run_blockops, same_bytes, save_tiny, stock
+from stored_models import (
+    UP,
+    edited_json,
+    edited_tensors,
+    multimodal_gemma,
+    names_of,
+    run_blockops,
+    same_bytes,
+    save_tiny,
+    stock,
+)
 from tiny_families import tiny_family
 from tiny_models import LAYERS, token_ids, transformers
 
@@ -212,6 +222,23 @@ def test_blocks_are_left_out_silently_only_if_the_caller_asks(tmp_path):
         ops.load(folder, quantize="nvfp4")
     with pytest.warns(UserWarning, match="describes only 1 of those"):
         ops.load(folder)
+
+
+def test_a_nested_setting_may_leave_blocks_out(tmp_path):
+    multimodal_gemma().save_pretrained(plain := tmp_path / "plain")
+    ops.load(plain, quantize="nvfp4").save_pretrained(tmp_path / "packed")
+    shorter = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
+    expected = ops.quantize(stock(plain, text_config=shorter), "nvfp4")
+    assert_same_state(ops.load(tmp_path / "packed", text_config=shorter), expected)
+    assert_same_state(ops.load(plain, quantize="nvfp4", text_config=shorter), expected)
+
+
+def test_the_base_model_can_be_taken_from_a_language_models_files(plain, packed, tmp_path):
+    expected = ops.quantize(transformers.AutoModel.from_pretrained(plain), "nvfp4")
+    assert_same_state(ops.load(plain, quantize="nvfp4", architectures=["Qwen2Model"]), expected)
+    assert_same_state(model := ops.load(packed, architectures=["Qwen2Model"]), expected)
+    model.save_pretrained(tmp_path)
+    assert_same_state(ops.load(tmp_path), expected)
 
 
 def test_a_scaling_of_a_layers_input_is_not_dropped_silently(tmp_path):

@@ -52,8 +52,9 @@ def stored_names(model: Any, keys: Collection[str]) -> dict[str, str]:
     """Map each linear layer and embedding to the name that its tensors have among `keys`, if they are there."""
     held, saved, names = {key.rpartition(".")[0] for key in keys}, layers_stored_whole(model), {}
     for name, module in model.named_modules():
-        # Files may also have today's names, or lack the base model's prefix.
-        candidates = name, saved.get(name), name.removeprefix(f"{model.base_model_prefix}.")
+        # Files may also have today's names, and lack or add the base model's prefix.
+        prefix = f"{model.base_model_prefix}."
+        candidates = name, saved.get(name), name.removeprefix(prefix), prefix + name
         if _has_matrix(module) and (stored := next((each for each in candidates if each in held), None)):
             names[name] = stored
     return names

@@ -69,7 +69,7 @@ def load(
             )
         skeleton = build_skeleton(source, given.trust_remote_code, given.config, given.overrides)
         shards = Shards(source, **given.files)
-        may_be_shorter = given.config is not None or "num_hidden_layers" in given.overrides
+        may_be_shorter = given.config is not None or _sets_depth(given.overrides)
         shards.disregard(left_out := blocks_beyond(skeleton, shards.shapes) if may_be_shorter else {})
         if quantize:
             contents, decoded = rounded_contents(skeleton, shards, FORMATS[quantize]), {}
@@ -109,6 +109,14 @@ def load(
     # A tensor that is missing or misshapen has raised.
     empty: dict[str, Any] = {"missing_keys": set(), "mismatched_keys": set(), "error_msgs": []}
     return model, empty | {"unexpected_keys": {*unused, *left_out}}
+
+
+def _sets_depth(settings: dict[str, Any]) -> bool:
+    """Families have several names for it, and a model with an image encoder has it in a nested configuration."""
+    return any(
+        _sets_depth(value) if isinstance(value, dict) else str(name).endswith(("_layers", "_layer"))
+        for name, value in settings.items()
+    )
 
 
 def _for_transformers(
