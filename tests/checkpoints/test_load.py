@@ -17,6 +17,7 @@ from stored_models import (
     stock,
     with_weights,
 )
+from tiny_families import tiny_family
 from tiny_models import LAYERS, relative_error, tiny, token_ids, transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -259,6 +260,50 @@ def test_a_bad_configuration_is_refused(settings, message, saved, tmp_path):
         config |= settings
     with pytest.raises(ValueError, match=message):
         ops.load(folder)
+
+
+def as_pointer(path):
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
+
+
+def as_dangling_link(path):
+    path.unlink()
+    path.symlink_to("../../blobs/00")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "error", "message"),
+    [
+        ("model.safetensors", as_pointer, ValueError, "is only a Git LFS pointer"),
+        ("config.json", as_pointer, ValueError, "is only a Git LFS pointer"),
+        ("model.safetensors", as_dangling_link, OSError, "is a link to ../../blobs/00"),
+        ("config.json", as_dangling_link, OSError, "is a link to ../../blobs/00"),
+        ("model.safetensors", lambda path: path.rename(path.with_stem("model-1-of-2")), OSError, "need their index"),
+        ("config.json", lambda path: path.rename(path.with_stem("adapter_config")), OSError, "load its base model"),
+    ],
+)
+def test_a_folder_that_was_fetched_in_part_says_what_it_lacks(name, change, error, message, saved, tmp_path):
+    change(shutil.copytree(saved["fp8"], tmp_path / "model") / name)
+    with pytest.raises(error, match=message):
+        ops.load(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("transformer.word_embeddings", "quantized embeddings cannot be read"),
+        ("transformer.h.0.mlp.dense_h_to_4h", "its class is FalconLinear"),
+        ("_orig_mod.lm_head", "may need a key_mapping"),
+    ],
+)
+def test_a_quantized_module_that_cannot_be_ours_is_refused_with_the_cause(name, message, tmp_path):
+    tiny_family("falcon").save_pretrained(tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+        tensors |= FP8Linear(16, 16, bias=False).state_dict(prefix=f"{name}.")
+    with edited_json(tmp_path / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fp8"}
+    with pytest.raises(ValueError, match=f"has {name} quantized.*{message}"):
+        ops.load(tmp_path)
 
 
 def test_a_quantized_layer_that_the_model_disregards_is_dropped(saved, tmp_path, monkeypatch):

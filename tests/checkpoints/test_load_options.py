@@ -265,6 +265,8 @@ def test_a_subfolder_and_a_variant(packed, tmp_path):
         ({"key_mapping": {"k_proj": "v_proj"}}, ValueError, "key_mapping gives both .*k_proj.bias in .* and .*v_proj"),
         ({"device_mesh": "a mesh"}, ValueError, "give distributed_config too"),
         ({"dtype": "int8"}, TypeError, "dtype is torch.int8"),
+        ({"dtype": {"": "float16"}}, TypeError, "dtype is .*, but must be"),
+        ({"generation_config": {"max_length": 3}}, TypeError, "generation_config is a dict"),
         ({"config": "folder"}, TypeError, "config is a str"),
         ({"weights_only": False}, ValueError, "it unpickles nothing"),
         ({"quantization_config": {}}, ValueError, "quantization_config cannot be"),

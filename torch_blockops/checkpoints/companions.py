@@ -1,9 +1,10 @@
 """The files of a checkpoint that are not its weights."""
 
 import json
-import os
 from fnmatch import fnmatch
 from pathlib import Path
+
+from torch_blockops.checkpoints.files import check_not_a_stub
 
 # Configurations, tokenizers, licences and an adapter. Neither code nor pickles are among them.
 PATTERNS = (
@@ -16,7 +17,6 @@ _READ_AS_JSON = (
     *("*config.json", "modules.json", "chat_template.json"),
     *("tokenizer.json", "tekken.json", "vocab.json", "*_tokens*.json"),
 )
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def companion_files(folder: Path) -> list[Path]:
@@ -56,14 +56,8 @@ def _module_folders(path: Path) -> list[str]:
 
 
 def _check(path: Path) -> None:
-    if path.is_symlink() and not path.exists():
-        raise FileNotFoundError(f"{path} is a link to {os.readlink(path)}, which does not exist")
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f"{path} is only a Git LFS pointer; run git lfs pull")
-    if any(fnmatch(path.name, pattern) for pattern in _READ_AS_JSON):
+    check_not_a_stub(path)
+    if path.is_file() and any(fnmatch(path.name, pattern) for pattern in _READ_AS_JSON):
         try:
             json.loads(path.read_bytes())
         except ValueError as error:

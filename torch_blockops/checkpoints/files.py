@@ -1,11 +1,25 @@
 """Reads and writes a checkpoint's JSON files, with errors of one line."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def check_not_a_stub(path: Path) -> None:
+    """Raise for a link to nothing, or for what Git leaves in place of a large file."""
+    if path.is_symlink() and not path.exists():
+        raise FileNotFoundError(f"{path} is a link to {os.readlink(path)}, which does not exist")
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ValueError(f"{path} is only a Git LFS pointer; run git lfs pull")
+
 
 def read_json(path: Path) -> dict[str, Any]:
+    check_not_a_stub(path)
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist")
     try:

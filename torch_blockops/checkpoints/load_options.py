@@ -78,6 +78,9 @@ class LoadOptions:
             generation_config=rest.pop("generation_config", None),
             overrides=rest,
         )
+        if options.generation_config is not None and not hasattr(options.generation_config, "to_dict"):
+            kind = type(options.generation_config).__name__
+            raise TypeError(f"blockops.load: generation_config is a {kind}, but must be a GenerationConfig")
         if list(options.sharding) == ["device_mesh"]:
             raise ValueError("blockops.load: device_mesh splits nothing by itself, so give distributed_config too")
         ways = ["device"] * (device is not None) + ["device_map"] * ("device_map" in options.placement)
@@ -89,5 +92,5 @@ class LoadOptions:
 def _dtype_named(dtype: Any) -> torch.dtype | None:
     if dtype is None or dtype == "auto":
         return None
-    named: Any = vars(torch).get(dtype, dtype)
+    named: Any = vars(torch).get(dtype, dtype) if isinstance(dtype, str) else dtype
     return checks.dtype_argument("load", named, DTYPES)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops.checkpoints._compat import hangs_if_mapped, renamed
-from torch_blockops.checkpoints.files import read_json, write_json
+from torch_blockops.checkpoints.files import check_not_a_stub, read_json, write_json
 from torch_blockops.checkpoints.source import Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -38,6 +38,7 @@ class Shards:
         avoids_mapping = hangs_if_mapped(self.folder) if disable_mmap is None else disable_mmap
         self._opened = functools.partial(_opened, backend="pread" if avoids_mapping else "mmap")
         for path, listed in _listing(source, variant).items():
+            check_not_a_stub(path)
             with self._opened(path) as file:
                 held = file.keys()
                 if absent := sorted(listed - set(held)):
@@ -145,7 +146,11 @@ def _listing(source: Source, variant: str | None) -> dict[Path, set[str]]:
     else:
         raise ValueError(f"{config} has transformers_weights {named!r}, which is not a safetensors file beside it")
     if first is None:
-        raise FileNotFoundError(f"{source.folder} has neither {single} nor {index}; pickled weights are never read")
+        other = min((path.name for path in source.folder.glob("*.safetensors")), default=None)
+        note = f"it has {other}, but shards need their index, and a variant its name"
+        raise FileNotFoundError(
+            f"{source.folder} has neither {single} nor {index}; {note if other else 'pickled weights are never read'}"
+        )
     if first.suffix == ".safetensors":
         return {first: set()}
     files = read_json(first).get("weight_map")

@@ -19,6 +19,11 @@ class Source:
         self.folder, self._subfolder, self._hub = path / subfolder, Path(subfolder), hub
         self._code_revision = code_revision
         self._repository: str | None = None
+        if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
+            raise FileNotFoundError(
+                f"{self.folder} has an adapter and no config.json; load its base model, and give that to "
+                "PeftModel.from_pretrained"
+            )
         if path.is_dir():
             return
         if path.exists():
