@@ -27,6 +27,15 @@ def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     return as_saved(twin, state)
 
 
+def as_loaded(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """What each of a file's tensors is called after the family's renaming, and before any are joined or split."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    return {key: rename_source_key(key, renamings, [])[0] for key in keys}
+
+
 def renamed(keys: Iterable[str], key_mapping: dict[str, str]) -> dict[str, str]:
     """What `from_pretrained` calls each of a file's tensors, given this mapping."""
     from transformers.core_model_loading import WeightRenaming, rename_source_key

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops.checkpoints import split_experts
+from torch_blockops.checkpoints._compat import as_loaded
 from torch_blockops.checkpoints.files import first_line, read_json
 from torch_blockops.checkpoints.layouts import CALIBRATION_SUFFIXES
 from torch_blockops.checkpoints.shards import Shards
@@ -86,13 +87,13 @@ def contradiction_in(skeleton: Any, source: Source, unused: Collection[str]) -> 
             return f"{source.folder} has {key}, which is no part of a linear layer that is not quantized"
     # Blocks that predict further tokens are numbered after the model's own.
     if not any(re.search("nextn|mtp", name) for name in vars(skeleton.config.get_text_config())):
-        for block in blocks_beyond(skeleton, unused).values():
+        for block in _blocks_beyond(skeleton, unused).values():
             count = len(modules[block.rpartition(".")[0]])
             return f"{source.folder} has {block}, but its config.json describes only {count} of those"
     return None
 
 
-def blocks_beyond(skeleton: Any, keys: Collection[str]) -> dict[str, str]:
+def _blocks_beyond(skeleton: Any, keys: Collection[str]) -> dict[str, str]:
     """The keys that lie in blocks after the model's last, each with its block's name."""
     modules = dict(skeleton.named_modules())
     return {
@@ -101,6 +102,14 @@ def blocks_beyond(skeleton: Any, keys: Collection[str]) -> dict[str, str]:
         if (block := re.match(r"(.*?)\.\d+(?=\.)", key)) and block[0] not in modules
         if isinstance(modules.get(block[1]), torch.nn.ModuleList)
     }
+
+
+def leave_out_further_blocks(skeleton: Any, shards: Shards) -> list[str]:
+    """Return the model's names for the tensors in blocks after its last, which `shards` then no longer holds."""
+    names = as_loaded(skeleton, shards.shapes)
+    beyond = _blocks_beyond(skeleton, names.values())
+    shards.disregard([key for key, name in names.items() if name in beyond])
+    return list(beyond)
 
 
 def adapter_warnings(source: Source) -> list[str]:

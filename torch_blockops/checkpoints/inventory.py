@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_blockops.checkpoints._compat import disregarded_patterns
+from torch_blockops.checkpoints._compat import as_loaded, disregarded_patterns
 from torch_blockops.checkpoints.expert_names import expert_names
 from torch_blockops.checkpoints.file_names import stored_names
 from torch_blockops.checkpoints.layouts import FileLayout
@@ -38,7 +38,7 @@ def take_inventory(skeleton: Any, shards: Shards, layouts: Sequence[FileLayout])
         for name, each in expert_names(skeleton, plain).items()
     ]
     inventory = Inventory({}, [experts for experts in found if experts])
-    for name, stored in (names := stored_names(skeleton, shards.shapes)).items():
+    for name, stored in stored_names(skeleton, shards.shapes).items():
         if stored in owners and type(skeleton.get_submodule(name)) is torch.nn.Linear:
             inventory.layers[name] = stored, layout_of(shards, layouts, stored, owners[stored])
     taken, unused = inventory.keys(), disregarded_patterns(skeleton)
@@ -53,7 +53,7 @@ def take_inventory(skeleton: Any, shards: Shards, layouts: Sequence[FileLayout])
         if not any(re.search(pattern, key) for pattern in unused):
             raise ValueError(
                 f"{shards.folder} has {stored} quantized, but {type(skeleton).__name__} has no torch.nn.Linear of that "
-                f"name, and no experts of a known form; {_cause(skeleton, names, stored)}"
+                f"name, and no experts of a known form; {_cause(skeleton, key)}"
             )
     if not taken:
         raise ValueError(
@@ -63,10 +63,10 @@ def take_inventory(skeleton: Any, shards: Shards, layouts: Sequence[FileLayout])
     return inventory
 
 
-def _cause(skeleton: Any, names: dict[str, str], stored: str) -> str:
-    name = next((name for name, each in names.items() if each == stored), stored)
+def _cause(skeleton: Any, key: str) -> str:
+    name = as_loaded(skeleton, [key])[key].rpartition(".")[0]
     if (module := dict(skeleton.named_modules()).get(name)) is None:
         return "config.json may not be that of these files, or their names may need a key_mapping"
     if isinstance(module, torch.nn.Embedding):
         return "quantized embeddings cannot be read"
-    return f"its class is {type(module).__name__}, which may compute something else"
+    return f"its class is {type(module).__name__}, which cannot stay quantized"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops import gpu
-from torch_blockops.checkpoints.assembly import adapter_warnings, assembled, blocks_beyond, contradiction_in
+from torch_blockops.checkpoints.assembly import adapter_warnings, assembled, contradiction_in, leave_out_further_blocks
 from torch_blockops.checkpoints.contents import Contents, Pending, rounded_contents, stored_contents
 from torch_blockops.checkpoints.description import record_in_config
 from torch_blockops.checkpoints.layouts import described_settings, find_layouts
@@ -70,7 +70,7 @@ def load(
         skeleton = build_skeleton(source, given.trust_remote_code, given.config, given.overrides)
         shards = Shards(source, **given.files)
         may_be_shorter = given.config is not None or _sets_depth(given.overrides)
-        shards.disregard(left_out := blocks_beyond(skeleton, shards.shapes) if may_be_shorter else {})
+        left_out = leave_out_further_blocks(skeleton, shards) if may_be_shorter else []
         if quantize:
             contents, decoded = rounded_contents(skeleton, shards, FORMATS[quantize]), {}
         else:
