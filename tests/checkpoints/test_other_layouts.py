@@ -143,6 +143,9 @@ def test_stacked_blockwise_fp8_experts(tmp_path):
             parts, weights = zip(*(as_ue8m0(each, "scale", torch.float8_e8m0fnu) for each in tensors[key]), strict=True)
             values[key], tensors[key] = torch.stack(weights), torch.stack([each["weight"] for each in parts])
             tensors[f"{key}_scale_inv"] = torch.stack([each["scale"].float() for each in parts])
+    for quantize in (None, "fp8"):
+        with pytest.raises(ValueError, match=r"experts.* is (already )?quantized"):
+            ops.load(tmp_path, quantize=quantize)
     describe(tmp_path, quant_method="fp8", weight_block_size=[128, 128])
     assert_holds(tmp_path, model, values)
 

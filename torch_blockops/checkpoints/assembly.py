@@ -24,7 +24,8 @@ def unquantized_keys(skeleton: Any, shards: Shards, taken: Collection[str]) -> l
         if key in taken or (taken and suffix in CALIBRATION_SUFFIXES and key not in own):
             continue
         # `transformers` would cast the codes and take them for weights.
-        if not taken and suffix in ("weight", "weight_packed") and shards.holds_codes(key):
+        is_weight = suffix in ("weight", "weight_packed") or ("experts" in key and len(shards.shapes[key]) > 2)
+        if not taken and is_weight and shards.holds_codes(key):
             raise ValueError(f"{shards.describe(key)} is quantized, but config.json has no quantization_config")
         keys.append(key)
     return keys
