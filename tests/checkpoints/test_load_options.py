@@ -4,10 +4,21 @@ import logging
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from stored_models import UP, edited_json, edited_tensors, names_of, run_blockops, same_bytes, save_tiny, stock
+from stored_models import (
+    UP,
+    edited_json,
+    edited_tensors,
+    multimodal_gemma,
+    names_of,
+    run_blockops,
+    same_bytes,
+    save_tiny,
+    stock,
+)
 from tiny_families import tiny_family
 from tiny_models import LAYERS, token_ids, transformers
 
@@ -148,6 +159,13 @@ def test_two_models_can_share_an_offload_folder(plain, packed, tmp_path):
         peft.get_peft_model(models[packed], peft.LoraConfig(target_modules=["q_proj"]))
 
 
+def test_an_offloaded_model_outlives_a_change_of_directory(packed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = ops.load(packed, device_map={"": "disk"}, offload_folder="offload")
+    monkeypatch.chdir(packed)
+    assert torch.equal(model(IDS).logits, ops.load(packed)(IDS).logits)
+
+
 @pytest.mark.parametrize("quantize", [None, "nvfp4"])
 @pytest.mark.full
 def test_an_automatic_map_counts_quantized_sizes(quantize, tmp_path):
@@ -183,6 +201,15 @@ def test_the_callers_choice_of_attention_is_kept(packed):
     assert len(ops.load(packed, output_attentions=True)(IDS).attentions) == LAYERS
 
 
+def test_eager_attention_is_kept_however_it_is_asked_for(tmp_path):
+    expected = stock(save_tiny(tmp_path), attn_implementation="eager")(IDS, output_attentions=True).attentions
+    models = [ops.load(tmp_path, _attn_implementation="eager")]
+    with edited_json(tmp_path / "config.json") as config:
+        config["attn_implementation"] = "eager"
+    for model in (*models, ops.load(tmp_path)):
+        assert torch.equal(torch.stack(model(IDS, output_attentions=True).attentions), torch.stack(expected))
+
+
 def test_blocks_are_left_out_silently_only_if_the_caller_asks(tmp_path):
     folder = save_tiny(tmp_path / "plain")
     ops.load(folder, quantize="nvfp4").save_pretrained(tmp_path / "packed")
@@ -195,6 +222,23 @@ def test_blocks_are_left_out_silently_only_if_the_caller_asks(tmp_path):
         ops.load(folder, quantize="nvfp4")
     with pytest.warns(UserWarning, match="describes only 1 of those"):
         ops.load(folder)
+
+
+def test_a_nested_setting_may_leave_blocks_out(tmp_path):
+    multimodal_gemma().save_pretrained(plain := tmp_path / "plain")
+    ops.load(plain, quantize="nvfp4").save_pretrained(tmp_path / "packed")
+    shorter = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
+    expected = ops.quantize(stock(plain, text_config=shorter), "nvfp4")
+    assert_same_state(ops.load(tmp_path / "packed", text_config=shorter), expected)
+    assert_same_state(ops.load(plain, quantize="nvfp4", text_config=shorter), expected)
+
+
+def test_the_base_model_can_be_taken_from_a_language_models_files(plain, packed, tmp_path):
+    expected = ops.quantize(transformers.AutoModel.from_pretrained(plain), "nvfp4")
+    assert_same_state(ops.load(plain, quantize="nvfp4", architectures=["Qwen2Model"]), expected)
+    assert_same_state(model := ops.load(packed, architectures=["Qwen2Model"]), expected)
+    model.save_pretrained(tmp_path)
+    assert_same_state(ops.load(tmp_path), expected)
 
 
 def test_a_scaling_of_a_layers_input_is_not_dropped_silently(tmp_path):
@@ -215,8 +259,14 @@ def test_a_subfolder_and_a_variant(packed, tmp_path):
     ("options", "error", "message"),
     [
         ({"devcie": "cpu"}, TypeError, "devcie is no keyword of load"),
-        ({"output_loading_info": True}, TypeError, "output_loading_info is no keyword of load"),
+        ({"use_kernels": True}, TypeError, "use_kernels is no keyword of load, since it runs no kernels"),
+        ({"gguf_file": "a.gguf"}, TypeError, "gguf_file is no keyword of load, since it reads only safetensors"),
+        ({"adapter_kwargs": {"revision": "a"}}, TypeError, "since it applies no adapter"),
+        ({"key_mapping": {"k_proj": "v_proj"}}, ValueError, "key_mapping gives both .*k_proj.bias in .* and .*v_proj"),
+        ({"device_mesh": "a mesh"}, ValueError, "give distributed_config too"),
         ({"dtype": "int8"}, TypeError, "dtype is torch.int8"),
+        ({"dtype": {"": "float16"}}, TypeError, "dtype is .*, but must be"),
+        ({"generation_config": {"max_length": 3}}, TypeError, "generation_config is a dict"),
         ({"config": "folder"}, TypeError, "config is a str"),
         ({"weights_only": False}, ValueError, "it unpickles nothing"),
         ({"quantization_config": {}}, ValueError, "quantization_config cannot be"),
@@ -237,6 +287,67 @@ def test_what_load_cannot_do_is_named(options, error, message, packed):
 def test_keywords_that_ask_for_nothing_are_taken(packed):
     model = ops.load(packed, output_loading_info=False, use_kernels=False, key_mapping=None, adapter_kwargs={})
     assert model.config.to_dict() == ops.load(packed).config.to_dict()
+    assert_same_state(ops.load(packed, offload_state_dict=True, _fast_init=False), model)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_kernels": False}], ids=str)
+def test_no_kernels_come_from_the_hub(options, packed, monkeypatch):
+    asked = []
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, uses, *__: asked.append(uses))
+    ops.load(packed, **options)
+    assert not any(asked)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_a_key_mapping_renames_codes_and_plain_tensors_alike(family, tmp_path):
+    mapping = {r"^_orig_mod\.": "", r"blocks\.(\d+)\.": r"layers.\1."}
+    (model := tiny_family(family)).save_pretrained(tmp_path / "plain")
+    ops.quantize(model, "mxfp4").save_pretrained(tmp_path / "packed")
+    for name in ("plain", "packed"):
+        with edited_tensors(tmp_path / name) as tensors:
+            for key in list(tensors):
+                tensors[f"_orig_mod.{key.replace('layers', 'blocks')}"] = tensors.pop(key)
+    expected = ops.quantize(stock(tmp_path / "plain", key_mapping=mapping), "mxfp4")
+    assert_same_state(ops.load(tmp_path / "plain", quantize="mxfp4", key_mapping=mapping), expected)
+    assert_same_state(model := ops.load(tmp_path / "packed", key_mapping=mapping), expected)
+    model.save_pretrained(tmp_path / "again")
+    assert_same_state(ops.load(tmp_path / "again"), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_hidden_layers": 1}], ids=str)
+def test_the_loading_info_is_that_of_from_pretrained(options, tmp_path):
+    with edited_tensors(save_tiny(tmp_path)) as tensors:
+        tensors["v_head.weight"] = torch.ones(1)
+    expected, theirs = stock(tmp_path, output_loading_info=True, **options)
+    model, ours = ops.load(tmp_path, quantize="nvfp4", output_loading_info=True, **options)
+    assert ours == theirs and "v_head.weight" in ours["unexpected_keys"]
+    assert_same_state(model, ops.quantize(expected, "nvfp4"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's maps and counters")
+def test_without_maps_no_file_is_mapped_and_no_stack_is_read_again(tmp_path, monkeypatch):
+    from torch_blockops.checkpoints.shards import Shards
+
+    tiny_family("gpt_oss", num_local_experts=16).save_pretrained(tmp_path)
+    mapped, seen = Shards.mapped, []
+
+    def watched(self, key):
+        tensor = mapped(self, key)
+        seen.append(str(tmp_path) in Path("/proc/self/maps").read_text())
+        return tensor
+
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    expected = ops.load(tmp_path, quantize="mxfp4")
+    before = bytes_read()
+    assert_same_state(ops.load(tmp_path, quantize="mxfp4", disable_mmap=True), expected)
+    assert bytes_read() - before < 2 * (tmp_path / "model.safetensors").stat().st_size
+    monkeypatch.setattr(Shards, "mapped", watched)
+    for disable_mmap in (True, False):
+        seen.clear()
+        ops.load(tmp_path, quantize="mxfp4", disable_mmap=disable_mmap)
+        assert set(seen) == {not disable_mmap}
 
 
 def test_remote_code_runs_only_if_asked_to(packed, tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """The private names of transformers that reading and writing checkpoints needs."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +27,30 @@ def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     return as_saved(twin, state)
 
 
+def as_loaded(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """What each of a file's tensors is called after the family's renaming, and before any are joined or split."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    return {key: rename_source_key(key, renamings, [])[0] for key in keys}
+
+
+def renamed(keys: Iterable[str], key_mapping: dict[str, str]) -> dict[str, str]:
+    """What `from_pretrained` calls each of a file's tensors, given this mapping."""
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [WeightRenaming(source, target) for source, target in key_mapping.items()]
+    return {key: rename_source_key(key, renamings, [])[0] for key in keys}
+
+
+def hangs_if_mapped(folder: Path) -> bool:
+    """Whether it lies on a file system on which `from_pretrained` maps no file unless it is told to."""
+    from transformers.modeling_utils import _is_on_hf_mount
+
+    return _is_on_hf_mount(folder)
+
+
 def forget_tie(model: Any, key: str) -> None:
     getattr(model, "all_tied_weights_keys", {}).pop(key, None)
 
@@ -40,7 +66,8 @@ def saves_only_adapters(model: torch.nn.Module) -> bool:
 
 def forget_implementations(config: Any) -> None:
     """A configuration can name a kernel on the Hub in these, which is remote code."""
-    config._attn_implementation, config._experts_implementation = "eager" if config.output_attentions else None, None
+    is_eager = config.output_attentions or config._attn_implementation == "eager"
+    config._attn_implementation, config._experts_implementation = "eager" if is_eager else None, None
 
 
 def initialize(owner: Any, module: torch.nn.Module) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_blockops.checkpoints import split_experts
+from torch_blockops.checkpoints._compat import as_loaded
 from torch_blockops.checkpoints.files import first_line, read_json
 from torch_blockops.checkpoints.layouts import CALIBRATION_SUFFIXES
 from torch_blockops.checkpoints.shards import Shards
@@ -23,7 +24,8 @@ def unquantized_keys(skeleton: Any, shards: Shards, taken: Collection[str]) -> l
         if key in taken or (taken and suffix in CALIBRATION_SUFFIXES and key not in own):
             continue
         # `transformers` would cast the codes and take them for weights.
-        if not taken and suffix in ("weight", "weight_packed") and shards.holds_codes(key):
+        is_weight = suffix in ("weight", "weight_packed") or ("experts" in key and len(shards.shapes[key]) > 2)
+        if not taken and is_weight and shards.holds_codes(key):
             raise ValueError(f"{shards.describe(key)} is quantized, but config.json has no quantization_config")
         keys.append(key)
     return keys
@@ -47,6 +49,8 @@ def assembled(
             dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            # Later releases turn on the Hub's kernels by default.
+            use_kernels=False,
             **keywords,
         )
     # As when one of the experts that are joined into a tensor is missing.
@@ -84,13 +88,13 @@ def contradiction_in(skeleton: Any, source: Source, unused: Collection[str]) -> 
             return f"{source.folder} has {key}, which is no part of a linear layer that is not quantized"
     # Blocks that predict further tokens are numbered after the model's own.
     if not any(re.search("nextn|mtp", name) for name in vars(skeleton.config.get_text_config())):
-        for block in blocks_beyond(skeleton, unused).values():
+        for block in _blocks_beyond(skeleton, unused).values():
             count = len(modules[block.rpartition(".")[0]])
             return f"{source.folder} has {block}, but its config.json describes only {count} of those"
     return None
 
 
-def blocks_beyond(skeleton: Any, keys: Collection[str]) -> dict[str, str]:
+def _blocks_beyond(skeleton: Any, keys: Collection[str]) -> dict[str, str]:
     """The keys that lie in blocks after the model's last, each with its block's name."""
     modules = dict(skeleton.named_modules())
     return {
@@ -99,6 +103,14 @@ def blocks_beyond(skeleton: Any, keys: Collection[str]) -> dict[str, str]:
         if (block := re.match(r"(.*?)\.\d+(?=\.)", key)) and block[0] not in modules
         if isinstance(modules.get(block[1]), torch.nn.ModuleList)
     }
+
+
+def leave_out_further_blocks(skeleton: Any, shards: Shards) -> list[str]:
+    """Return the model's names for the tensors in blocks after its last, which `shards` then no longer holds."""
+    names = as_loaded(skeleton, shards.shapes)
+    beyond = _blocks_beyond(skeleton, names.values())
+    shards.disregard([key for key, name in names.items() if name in beyond])
+    return list(beyond)
 
 
 def adapter_warnings(source: Source) -> list[str]:
