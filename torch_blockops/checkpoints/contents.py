@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -60,12 +60,17 @@ def rounded_contents(skeleton: Any, shards: Shards, format: Format) -> Contents:
         raise ValueError(". ".join([message, *report.reason_lines(choice.reasons)]))
     weights = stored_weights(skeleton, shards, choice)
     weight_of = partial(checked_weight, shards, weights)
-    quantizer = LayerQuantizer(format, None, choice, weight_of)
+
+    @cache
+    def quantizer(device: torch.device) -> LayerQuantizer:
+        return LayerQuantizer(format, None, choice, lambda name: weight_of(name, device))
 
     def layer(name: str, part: Part, device: torch.device) -> QuantizedLinear:
-        weight = weight_of(name)
+        # A GPU checks the values far faster than the host does.
+        checker = device if device.type == "cuda" else torch.device("cpu")
+        weight = weight_of(name, checker)
         part.check(name, format, weight.shape)
-        result = quantizer.in_slabs(name, weight, device)
+        result = quantizer(checker).in_slabs(name, weight, device)
         part.cut(result, format)
         return (
             result if part == WHOLE else result._apply(lambda view: view.clone(memory_format=torch.contiguous_format))

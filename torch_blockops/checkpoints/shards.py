@@ -93,9 +93,9 @@ class Shards:
         with self._opened(path) as file:
             return file.get_tensor(stored)
 
-    def read(self, key: str, index: Any = ...) -> Tensor:
-        """Return a copy on the CPU of a tensor, or of a part of it."""
-        tensor = self.mapped(key)[index].clone(memory_format=torch.contiguous_format)
+    def read(self, key: str, index: Any = ..., device: torch.device | str = "cpu") -> Tensor:
+        """Return a copy of a tensor, or of a part of it."""
+        tensor = self.mapped(key)[index].to(device, copy=True, memory_format=torch.contiguous_format)
         if holds_nan(tensor):
             raise ValueError(f"{self.describe(key)} holds NaN")
         return tensor
@@ -131,7 +131,8 @@ def holds_nan(tensor: Tensor) -> bool:
     if tensor.dtype is torch.float8_e4m3fn:
         # The CPU's `isnan` would convert each value.
         return any((piece.view(torch.uint8) | 0x80).max() == 0xFF for piece in pieces)
-    return any((piece.float() if tensor.itemsize == 1 else piece).isnan().any() for piece in pieces)
+    # A maximum is NaN if any value is, and needs no mask.
+    return any((piece.float() if tensor.itemsize == 1 else piece).amax().isnan() for piece in pieces)
 
 
 def _listing(source: Source, variant: str | None) -> dict[Path, set[str]]:

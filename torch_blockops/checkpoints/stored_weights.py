@@ -25,9 +25,9 @@ class StoredWeight:
     # What the quantized files call that. Each expert's matrices come under it.
     stored: str
 
-    def read(self, shards: Shards) -> Tensor:
+    def read(self, shards: Shards, device: torch.device | str) -> Tensor:
         """The matrix, as [N, K]."""
-        return shards.read(self.key)
+        return shards.read(self.key, device=device)
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,9 @@ class StackedWeight(StoredWeight):
     projection: str
     index: int
 
-    def read(self, shards: Shards) -> Tensor:
-        return self.form.matrices(self.parameter, shards.read(self.key, self.index))[self.projection].contiguous()
+    def read(self, shards: Shards, device: torch.device | str) -> Tensor:
+        stored = shards.read(self.key, self.index, device)
+        return self.form.matrices(self.parameter, stored)[self.projection].contiguous()
 
 
 def stored_weights(skeleton: Any, shards: Shards, choice: Choice) -> dict[str, StoredWeight]:
@@ -71,8 +72,10 @@ def stored_weights(skeleton: Any, shards: Shards, choice: Choice) -> dict[str, S
     return weights
 
 
-def checked_weight(shards: Shards, weights: dict[str, StoredWeight], name: str) -> Tensor:
-    check_weight(shards.describe(weights[name].key), weight := weights[name].read(shards))
+def checked_weight(
+    shards: Shards, weights: dict[str, StoredWeight], name: str, device: torch.device | str = "cpu"
+) -> Tensor:
+    check_weight(shards.describe(weights[name].key), weight := weights[name].read(shards, device))
     return weight
 
 

@@ -14,7 +14,8 @@ from torch_blockops.quantization.layer_choice import Choice
 from torch_blockops.reference.fp8 import BLOCK
 
 # The CPU's quantizers make many fp32 copies of what they are given, so they get this many values at a time.
-_SLAB_VALUES = 1 << 21
+# A GPU gets more, since it would otherwise wait for the host.
+_SLAB_VALUES, _SLAB_VALUES_ON_A_GPU = 1 << 21, 1 << 24
 
 
 class LayerQuantizer:
@@ -56,8 +57,10 @@ class LayerQuantizer:
         watch: Callable[[QuantizedLinear, Tensor], None] = lambda *_: None,
     ) -> QuantizedLinear:
         """Quantize a weight on `device` a few rows at a time. `watch` sees each slab's layer, and its rows."""
-        slabs = []
-        for rows in weight.split(max(_SLAB_VALUES // weight.shape[1] // BLOCK, 1) * BLOCK):
+        if self.format_of(name).has_global_scale:
+            self.global_scale(name, weight)
+        slabs, values = [], _SLAB_VALUES_ON_A_GPU if device.type == "cuda" else _SLAB_VALUES
+        for rows in weight.split(max(values // weight.shape[1] // BLOCK, 1) * BLOCK):
             slabs.append(self.quantized(name, linear := linear_of(rows.to(device))))
             watch(slabs[-1], linear.weight)
         layer = self.format_of(name).layer(weight.shape[1], weight.shape[0], False, "meta", None)
@@ -69,11 +72,16 @@ class LayerQuantizer:
     def format_of(self, name: str) -> Format:
         return self._formats.get(name, self._format)
 
-    def global_scale(self, name: str) -> Tensor:
+    def global_scale(self, name: str, weight: Tensor | None = None) -> Tensor:
+        """The layer's `weight`, if it is at hand, is not asked for again."""
         if name not in self._global_scales:
             group = self._groups.get(name, [name])
             # Not the largest of their own scales, since that of a weight of zeros is 1.
-            extremes = [each.float().cpu() for member in group for each in self._weight_of(member).aminmax()]
+            extremes = [
+                each.float().cpu()
+                for member in group
+                for each in (weight if member == name and weight is not None else self._weight_of(member)).aminmax()
+            ]
             self._global_scales |= dict.fromkeys(group, nvfp4_global_scale(torch.stack(extremes)) * self._headroom)
         return self._global_scales[name]
 
