@@ -37,6 +37,11 @@ class Operand:
         return self.panel.span < LINE
 
     @property
+    def reads_lines_once(self) -> bool:
+        """In a row that starts within a line, each stage ends in the line that the next begins in."""
+        return not self.shares_lines and self.row_bytes % LINE == 0
+
+    @property
     def _box_bytes(self) -> int:
         """A share of the rows is contiguous only within a span, and only a box of one span may pass a row's end."""
         return self.panel.row_bytes if self.factors == 1 and not self._ends_in_a_span else self.panel.span

@@ -30,7 +30,7 @@ def request(sources: Sequence[Source], stage: Int32, slot: Int32, barrier: Int32
     def request_boxes() -> None:
         tma.arrive_expecting(barrier, sum(source.operand.panel.size // source.operand.factors for source in mapped))
         for source in mapped:
-            panel, leaves_first = source.operand.panel, once and source.is_weight and not source.operand.shares_lines
+            panel, leaves_first = source.operand.panel, once and source.is_weight and source.operand.reads_lines_once
             for offset, corner in source.operand.boxes(source.first_row, stage):
                 target = slot + (panel.start + panel.unswizzled(source.first_panel_row, offset))
                 tma.copy_box(target, source.map, corner, barrier, once=leaves_first)
