@@ -36,6 +36,8 @@ class LoadJob(Job):
         for name, load in ours.items():
             if not torch.equal(load()(ids).logits, model(ids).logits):
                 raise WrongOutputError(f"{name} gives other logits than the model that was saved")
+        del model
+        torch.cuda.empty_cache()
         self._loads = ours | {
             "stock bf16": lambda: AutoModelForCausalLM.from_pretrained(self._plain, device_map=llama.DEVICE)
         }

@@ -367,3 +367,12 @@ def test_remote_code_runs_only_if_asked_to(packed, tmp_path, monkeypatch):
     assert torch.equal(model(IDS).logits, expected)
     model.save_pretrained(tmp_path / "again")
     assert torch.equal(ops.load(tmp_path / "again", trust_remote_code=True)(IDS).logits, expected)
+
+
+def test_the_files_are_not_opened_for_each_quantized_tensor(packed, monkeypatch):
+    import safetensors
+
+    safe_open, paths = safetensors.safe_open, []
+    monkeypatch.setattr(safetensors, "safe_open", lambda path, *a, **k: paths.append(path) or safe_open(path, *a, **k))
+    assert len(names_of(ops.load(packed), ops.nn.NVFP4Linear)) == 7 * LAYERS
+    assert 0 < len(paths) < 3 * 7 * LAYERS

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import os
 import warnings
@@ -92,7 +93,9 @@ def load(
 
             read_parts(model, contents.pending)
         else:
-            place(model, contents.pending, device, **given.placement)
+            # A 16-bit checkpoint may be larger than the host's memory, so its files are let go of as it is read.
+            with contextlib.nullcontext() if quantize else shards.kept_mapped():
+                place(model, contents.pending, device, **given.placement)
     if activations is not None:
         set_activations("load", model, activations)
     if given.generation_config is not None:

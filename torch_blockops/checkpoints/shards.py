@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,8 @@ class Shards:
         # Each tensor's file, and its name there.
         self._places: dict[str, tuple[Path, str]] = {}
         self._kept: Callable[[str], Tensor] | None = None
-        avoids_mapping = hangs_if_mapped(self.folder) if disable_mmap is None else disable_mmap
-        self._opened = functools.partial(_opened, backend="pread" if avoids_mapping else "mmap")
+        self._maps = not (hangs_if_mapped(self.folder) if disable_mmap is None else disable_mmap)
+        self._opened = functools.partial(_opened, backend="mmap" if self._maps else "pread")
         for path, listed in _listing(source, variant).items():
             check_not_a_stub(path)
             with self._opened(path) as file:
@@ -84,6 +84,10 @@ class Shards:
                 yield
             finally:
                 self._kept = outer
+
+    def kept_mapped(self) -> AbstractContextManager[None]:
+        """The same if it costs only pages of the files, which the system can take back."""
+        return self.kept_open() if self._maps else nullcontext()
 
     def mapped(self, key: str) -> Tensor:
         """Return a tensor that lies in the file, so that only the pages that are used are read, unless maps are off."""

@@ -27,7 +27,7 @@ class StoredWeight:
 
     def read(self, shards: Shards, device: torch.device | str) -> Tensor:
         """The matrix, as [N, K]."""
-        return shards.read(self.key, device=device)
+        return shards.read(self.key, ..., device)
 
 
 @dataclass(frozen=True)
