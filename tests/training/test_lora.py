@@ -3,6 +3,7 @@ import json
 import pickle
 import subprocess
 import sys
+import types
 import warnings
 
 import pytest
@@ -112,6 +113,12 @@ def test_an_adapter_never_carries_the_codes_of_the_head(targets, tmp_path):
     # PEFT itself leaves out a head that is a target and no `Linear`.
     assert targets != "all-linear" or any("without a copy" in str(each.message) for each in caught)
     assert torch.equal(by_peft(exact, tmp_path)(IDS).logits, expected)
+
+
+def test_an_fp8_head_warns_where_trl_may_read_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", types.ModuleType("trl"))
+    with pytest.warns(UserWarning, match="lm_head is in FP8"):
+        adapted(ops.quantize(tiny("qwen2"), "nvfp4", head="fp8"), lora())
 
 
 def test_adapters_take_the_models_dtype_if_asked():

@@ -5,6 +5,7 @@ just as on the 16-bit model, and makes its ordinary wrappers. The quantized laye
 """
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -52,6 +53,8 @@ def inject(stock: Callable[..., Any], tuner: Any, model: Module, adapter_name: s
     config, dtype = tuner.peft_config[adapter_name], activation_dtype(model)
     if not config.inference_mode and any(getattr(placement_hook(each), "offload", False) for each in layers.values()):
         raise ValueError("blockops: some quantized layers are offloaded, and an adapter on those could not be trained")
+    if "trl" in sys.modules and not config.inference_mode:
+        _warn_of_an_fp8_head(model)
     custom = _compat.custom_classes(config)
     layers = {name: layer for name, layer in layers.items() if not isinstance(layer, custom)}
     stand_ins: dict[Module, Module] = {layer: _stand_in(layer, dtype) for layer in layers.values()}
@@ -80,6 +83,17 @@ def place_adapter(stock: Callable[..., None], wrapper: Any, adapter_name: str, d
     for factors in (wrapper.lora_A, wrapper.lora_B):
         if adapter_name in factors and not factors[adapter_name].weight.is_meta:
             factors[adapter_name].to(device_of(layer) if device is None else device)
+
+
+def _warn_of_an_fp8_head(model: Module) -> None:
+    """A 4-bit head has no `weight`, so there TRL raises."""
+    head = getattr(model, "lm_head", None)
+    if isinstance(head, QuantizedLinear) and hasattr(head, "weight"):
+        warnings.warn(
+            "blockops: lm_head is in FP8, and TRL's chunked loss would take its codes for weights; "
+            "quantize the model without head=",
+            stacklevel=2,
+        )
 
 
 def _stand_in(layer: QuantizedLinear, dtype: torch.dtype) -> torch.nn.Linear:
