@@ -110,7 +110,8 @@ def _torchao(model: Any) -> Form:
 
 
 class Fp8LayerJob(ModelJob):
-    name, calls = "model_fp8_training", 2
+    # As in a model of a dozen layers. With few calls, the GPU's wait for the first launches would count.
+    name, calls = "model_fp8_training", 12
     note = f"one decoder layer, {_SEQUENCES} x {llama.TOKENS} tokens; the memory is what the forward pass leaves held"
     forms = _PLAIN | {"ours FP8": _in_fp8, "torchao rowwise": _torchao}
     reports_memory = True

@@ -14,8 +14,8 @@ from torch_blockops.reference.precision import gradient_dtype
 from torch_blockops.training.loss_gradients import Loss, Settings
 
 _NAME = "linear_cross_entropy"
-# For Llama 3 that is 1024 tokens. With far fewer, adding to the weight's gradient would be bound by memory.
-_LOGITS_IN_A_CHUNK = 2**27
+# For Llama 3 that is 2048 tokens. Each chunk reads the weight again, and adds to its gradient.
+_LOGITS_IN_A_CHUNK = 2**28
 
 
 def linear_cross_entropy(
@@ -42,7 +42,7 @@ def linear_cross_entropy(
         num_items_in_batch: what the mean divides by in place of their number, as when gradients are accumulated.
         logit_scale: multiplies the logits. It is the reciprocal of a temperature.
         softcap: the scaled logits `z` become `softcap * tanh(z / softcap)`.
-        chunk_size: the tokens in a chunk. By default a chunk has about 2^27 logits.
+        chunk_size: the tokens in a chunk. By default a chunk has about 2^28 logits.
     """
     if not torch.compiler.is_compiling() and _compat.in_transform():
         raise RuntimeError(f"blockops.{_NAME} does not work under torch.func")
