@@ -106,19 +106,59 @@ def test_only_norms_that_the_rotation_alone_reads_are_joined(forward, monkeypatc
     assert ops_with_the_stock_logits(ops.patch(copy.deepcopy(stock)), stock) == expected
 
 
+class NormWithoutWeight(torch.nn.Module):
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+def put_a_function(attention):
+    del attention.q_norm
+    attention.q_norm = lambda x: x * 2
+
+
 CHANGES = {
     "a hook": lambda attention: attention.q_norm.register_forward_hook(lambda module, args, y: y.flip(1)),
     "another module": lambda attention: setattr(attention, "k_norm", torch.nn.Softmax(1)),
     "another eps": lambda attention: setattr(attention.k_norm, "variance_epsilon", 0.5),
+    "no weight": lambda attention: setattr(attention, "q_norm", NormWithoutWeight()),
+    "a function": put_a_function,
 }
 
 
+@pytest.mark.parametrize("is_patched_first", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_norm_that_changes_after_the_patch_is_called(change):
-    ours, stock = ops.patch(tiny("qwen3")), tiny("qwen3")
+def test_a_norm_that_cannot_join_is_called_and_explained(change, is_patched_first):
+    ours, stock = tiny("qwen3"), tiny("qwen3")
+    if is_patched_first:
+        ops.patch(ours)
     for model in (ours, stock):
-        CHANGES[change](model.model.layers[0].self_attn)
+        CHANGES[change](model.model.layers[1].self_attn)
+    if not is_patched_first:
+        ops.patch(ours)
     assert ops_with_the_stock_logits(ours, stock) == (LAYERS - 1, 1)
+    assert ops.explain(ours)["Qwen3Attention: runs qk_norm_rope"] == LAYERS - 1
+
+
+def test_the_first_module_of_a_class_does_not_decide_for_the_others():
+    class Attention(QWEN3.Qwen3Attention):
+        pass
+
+    stock = tiny("qwen3")
+    for layer in stock.model.layers:
+        layer.self_attn.__class__ = Attention
+    stock.model.layers[0].self_attn.q_norm = torch.nn.Identity()
+    assert ops_with_the_stock_logits(ops.patch(copy.deepcopy(stock)), stock) == (LAYERS - 1, 1)
+
+
+def test_hooks_run_in_the_stock_order():
+    def order(model):
+        seen = []
+        for name, child in model.model.layers[0].self_attn.named_children():
+            child.register_forward_hook(lambda *_, name=name: seen.append(name))
+        model(IDS)
+        return seen
+
+    assert order(ops.patch(tiny("qwen3"))) == order(tiny("qwen3"))
 
 
 def test_explain_and_a_compiled_model_have_the_joined_op():

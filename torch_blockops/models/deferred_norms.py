@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from torch_blockops.functional.rope import qk_norm_rope
 from torch_blockops.models.originals import is_watched
@@ -36,21 +37,32 @@ def deferring(code: types.CodeType, names: Sequence[str]) -> types.CodeType:
     return code.replace(co_names=tuple(METHOD if each in names else each for each in code.co_names))
 
 
-def _weight_and_scalars(module: Any, x: Any) -> tuple[Tensor, tuple[float, float]] | None:
-    norm = None if is_watched(module) else known_norm(module)
-    if norm is None or not isinstance(x, Tensor) or x.is_nested or x.ndim != 4 or x.stride(-1) != 1:
+def _weight_and_scalars(child: Any) -> tuple[Tensor, tuple[float, float]] | None:
+    norm = known_norm(child) if isinstance(child, Module) and not is_watched(child) else None
+    if norm is None:
         return None
-    weight, eps = norm.parts(module)
-    fits = weight is not None and weight.dtype is x.dtype and weight.shape[0] == x.shape[-1]
-    return (weight, (eps, norm.weight_offset)) if fits else None
+    weight, eps = norm.parts(child)
+    return None if weight is None else (weight, (eps, norm.weight_offset))
 
 
-def fused_op(modules: Sequence[Any], q: Any, k: Any) -> Callable[..., Any] | None:
+def operands(owner: Any, names: Sequence[str]) -> tuple[Tensor, Tensor, float, float] | None:
+    """The weights, eps and offset of these two children. None if they must be called, whatever their inputs."""
+    of_q = _weight_and_scalars(getattr(owner, names[0], None)) if names else None
+    of_k = None if of_q is None else _weight_and_scalars(getattr(owner, names[1], None))
+    return None if of_q is None or of_k is None or of_q[1] != of_k[1] else (of_q[0], of_k[0], *of_q[1])
+
+
+def _fits(weight: Tensor, x: Any) -> bool:
+    are_heads = isinstance(x, Tensor) and not x.is_nested and x.ndim == 4 and x.stride(-1) == 1
+    return are_heads and weight.dtype is x.dtype and weight.shape[0] == x.shape[-1]
+
+
+def fused_op(names: Sequence[str], q: Deferred, k: Deferred) -> Callable[..., Any] | None:
     """What stands for these norms and `apply_rope_table`. None if the modules must be called."""
-    of_q, of_k = _weight_and_scalars(modules[0], q), _weight_and_scalars(modules[1], k)
-    if of_q is None or of_k is None or of_q[1] != of_k[1]:
+    found = operands(q.owner, names)
+    if found is None or not _fits(found[0], q.x) or not _fits(found[1], k.x):
         return None
-    return functools.partial(_normalize_and_rotate, of_q[0], of_k[0], *of_q[1])
+    return functools.partial(_normalize_and_rotate, *found)
 
 
 def _normalize_and_rotate(

@@ -34,7 +34,9 @@ def _attention(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = fp8_inputs.shared(self, stock, args, kwargs)
         ours = ATTENTIONS.recall(self, stock)
-        return (stock.forward if ours is None else ours.forward)(self, *args, **kwargs)
+        if ours is None:
+            return stock.forward(self, *args, **kwargs)
+        return (ours.deferring if ours.joins_norms(self) else ours.forward)(self, *args, **kwargs)
 
     return forward
 

@@ -86,8 +86,11 @@ def _of_attention(module: Module, note: attentions.Note | str) -> Verdict:
     finding = attentions.ATTENTIONS.learn(twin)
     if not finding.result:
         return Verdict(module, None, finding.reason)
-    norms = [NORMS.of(getattr(module, name)) for name in finding.result.norms]
-    return Verdict(module, "attention", "qk_norm_rope" if norms and all(norms) else "apply_rope_table", note)
+    for name in finding.result.norms:
+        if isinstance(child := getattr(module, name, None), Module):
+            NORMS.learn(child)
+    op = "qk_norm_rope" if finding.result.joins_norms(module) else "apply_rope_table"
+    return Verdict(module, "attention", op, note)
 
 
 def _of_other(module: Module) -> Verdict | None:

@@ -32,8 +32,13 @@ NOTE = "_blockops_rotation"
 
 class Attention(NamedTuple):
     forward: Callable[..., Any]
-    # The names of the norms of q and k, if they are joined with the rotation.
+    # The names of the children that stand where the norms of q and k would, if any, and the code that defers them.
+    # A class is traced once, so what those children are is asked of each module.
     norms: tuple[str, ...]
+    deferring: Callable[..., Any]
+
+    def joins_norms(self, module: Module) -> bool:
+        return deferred_norms.operands(module, self.norms) is not None
 
 
 class _Use(NamedTuple):
@@ -177,12 +182,12 @@ def _stand_in(rotation: Rotation, call: Call, stock: Any, norms: tuple[str, ...]
         return rotation.apply(*tensors) if tensors else stock(*args, **kwargs)
 
     def normalize_and_rotate(q: Deferred, k: Deferred, /, *args: Any, **kwargs: Any) -> Any:
-        of_q, of_k = getattr(q.owner, norms[0]), getattr(k.owner, norms[1])
-        op = deferred_norms.fused_op((of_q, of_k), q.x, k.x)
+        op = deferred_norms.fused_op(norms, q, k)
         if op is not None:
             tensors = _tensors_for_our_op(rotation, call, (q.arranged(q.x), k.arranged(k.x), *args), kwargs)
             if tensors:
                 return rotation.apply(*tensors, op=op)
+        of_q, of_k = getattr(q.owner, norms[0]), getattr(k.owner, norms[1])
         return rotate(q.arranged(of_q(q.x)), k.arranged(of_k(k.x)), *args, **kwargs)
 
     return normalize_and_rotate if norms else rotate
@@ -216,11 +221,14 @@ def _recognize(module: Any, facts: Facts, _: None) -> Attention:
         facts.add(f"{facts.constant(tables.are_doubled)}(self.{NOTE}[2], self.{NOTE}[3], {rotation.interleaved})")
     # Given a module's name, Dynamo would read that module's globals instead.
     scope = {key: each for key, each in inner.__globals__.items() if key != "__name__"}
+
+    def deferring(names: tuple[str, ...]) -> Callable[..., Any]:
+        forward = code.copy_of(inner, scope | {name: _stand_in(rotation, call, function, names)}, inner.__closure__)
+        forward.__code__ = deferred_norms.deferring(forward.__code__, names)
+        return code.redecorated(stock, forward)
+
     norms = head_norms.names_of_norms(module, inner, name) if rotation.count == 2 else ()
-    scope[name] = _stand_in(rotation, call, function, norms)
-    forward = code.copy_of(inner, scope, inner.__closure__)
-    forward.__code__ = deferred_norms.deferring(forward.__code__, norms)
-    return Attention(code.redecorated(stock, forward), norms)
+    return Attention(deferring(()), norms, deferring(norms))
 
 
 ATTENTIONS = Memory(_recognize)

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 from torch.nn import Module
 
-from torch_blockops.models.recognition.norms import NORMS
 from torch_blockops.tracing import code
 from torch_blockops.tracing.graph import Node, Untraceable, ancestors, leaves, users_of
 from torch_blockops.tracing.symbols import Held, Symbol
@@ -54,8 +53,7 @@ def _steps_from_norm(heads: Any) -> list[Node]:
         return []
     if heads.kind == "method" and heads.name == "transpose" and heads.args[1:] in ((1, 2), (2, 1)):
         return [*steps, heads] if len(steps := _steps_from_norm(heads.args[0])) == 1 else []
-    is_norm = heads.kind == "module" and [type(each) for each in heads.args] == [Node] and NORMS.of(heads.held)
-    return [heads] if is_norm else []
+    return [heads] if heads.kind == "module" and [type(each) for each in heads.args] == [Node] else []
 
 
 def _input_lasts(norm: Node, later: Sequence[Node]) -> bool:
@@ -82,7 +80,7 @@ def _can_wait(tracer: _Tracer, chains: Sequence[list[Node]], rebound: Sequence[s
 
 
 def names_of_norms(module: Module, forward: types.FunctionType, rotation_name: str) -> tuple[str, ...]:
-    """Those of the children that normalize q and k, or none."""
+    """Those of the children that q and k last pass through, or none. They may be no norms."""
     tracer = _Tracer(code.plain_function(forward.__globals__[rotation_name]))
     count = forward.__code__.co_argcount - 1
     with contextlib.suppress(Untraceable), contextlib.closing(tracer):
