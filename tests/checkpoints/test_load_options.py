@@ -1,5 +1,6 @@
 """The keywords that `load` shares with `from_pretrained`, and quantizing while reading."""
 
+import json
 import logging
 import os
 import shutil
@@ -348,6 +349,31 @@ def test_without_maps_no_file_is_mapped_and_no_stack_is_read_again(tmp_path, mon
         seen.clear()
         ops.load(tmp_path, quantize="mxfp4", disable_mmap=disable_mmap)
         assert set(seen) == {not disable_mmap}
+
+
+def test_an_unreadable_tensor_names_its_own_file_among_those_that_are_open(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    ops.quantize(tiny_family("llama"), "fp8").save_pretrained(tmp_path)
+    rest, key = load_file(whole := tmp_path / "model.safetensors"), "model.layers.1.mlp.up_proj.weight_scale_inv"
+    first = {name: rest.pop(name) for name in list(rest) if ".layers.0." in name}
+    first[key] = torch.zeros_like(rest.pop(key), dtype=torch.uint8).repeat(1, 3)
+    files = {"first.safetensors": first, "second.safetensors": rest}
+    for name, tensors in files.items():
+        save_file(tensors, tmp_path / name)
+    whole.unlink()
+    index = {"weight_map": {each: name for name, tensors in files.items() for each in tensors}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    # The header allows this dtype, but torch has none like it.
+    data = (path := tmp_path / "first.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    header[key] |= {"dtype": "F6_E2M3", "shape": [first[key].numel() // 3 * 4]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+    with pytest.raises(ValueError, match=r"first\.safetensors .*F6_E2M3"):
+        ops.load(tmp_path)
 
 
 def test_remote_code_runs_only_if_asked_to(packed, tmp_path, monkeypatch):

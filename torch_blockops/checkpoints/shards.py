@@ -76,10 +76,15 @@ class Shards:
         outer = self._kept
         with ExitStack() as stack:
             opened = functools.cache(lambda path: stack.enter_context(self._opened(path)))
+
+            def tensor(key: str) -> Tensor:
+                path, stored = self._places[key]
+                # The stack would blame the file that it opened last.
+                with _blamed(path):
+                    return opened(path).get_tensor(stored)
+
             # Without a map, each expert would read the whole of its stack again.
-            self._kept = outer or functools.cache(
-                lambda key: opened(self._places[key][0]).get_tensor(self._places[key][1])
-            )
+            self._kept = outer or functools.cache(tensor)
             try:
                 yield
             finally:
@@ -175,12 +180,19 @@ def _is_file_name(name: Any) -> bool:
 
 @contextmanager
 def _opened(path: Path, backend: str) -> Iterator[Any]:
-    from safetensors import SafetensorError, safe_open
+    from safetensors import safe_open
 
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist")
+    with _blamed(path), safe_open(path, "pt", backend=backend) as file:
+        yield file
+
+
+@contextmanager
+def _blamed(path: Path) -> Iterator[None]:
+    from safetensors import SafetensorError
+
     try:
-        with safe_open(path, "pt", backend=backend) as file:
-            yield file
+        yield
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error
