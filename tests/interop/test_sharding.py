@@ -11,7 +11,8 @@ import sharded_checks
 import torch
 import torch.distributed as dist
 from op_inputs import make_inputs
-from sharded_checks import CHECKS, CUDA_CHECKS, assert_equal, spread
+from sharded_checks import CHECKS, CUDA_CHECKS
+from sharded_tensors import assert_equal, spread
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
