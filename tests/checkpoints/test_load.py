@@ -228,14 +228,14 @@ def filled(value):
         ("nvfp4", f"{UP}.pre_quant_scale", lambda _: torch.ones(128), "no part of a scheme"),
     ],
 )
-def test_a_bad_tensor_is_named(format, key, change, message, saved, tmp_path):
+def test_a_bad_tensor_is_named(format, key, change, message, saved, device, tmp_path):
     folder = shutil.copytree(saved[format], tmp_path / "model")
     with edited_tensors(folder) as tensors:
         tensor = tensors.pop(key, None)
         if change:
             tensors[key] = change(tensor)
     with pytest.raises(ValueError, match=message) as error:
-        ops.load(folder)
+        ops.load(folder, device=device)
     assert key in str(error.value)
 
 

@@ -24,6 +24,7 @@ from tiny_families import tiny_family
 from tiny_models import LAYERS, token_ids, transformers
 
 import torch_blockops as ops
+from torch_blockops.checkpoints.placement import is_one_gpu
 from torch_blockops.nn.experts import QuantizedExperts
 
 IDS = token_ids("cpu")
@@ -121,11 +122,27 @@ def test_quantizing_while_reading_names_what_is_wrong(plain, packed, tmp_path):
     assert len(names_of(model, ops.nn.MXFP4Linear)) == 6 * LAYERS
 
 
-def test_the_model_does_not_depend_on_its_files(packed, tmp_path):
-    model = ops.load(folder := shutil.copytree(packed, tmp_path / "copy"))
+@pytest.mark.parametrize("keyword", ["device", "device_map"])
+def test_the_model_does_not_depend_on_its_files(keyword, packed, device, tmp_path):
+    model = ops.load(folder := shutil.copytree(packed, tmp_path / "copy"), **{keyword: device})
     with (path := folder / "model.safetensors").open("r+b") as file:
         file.write(bytes(path.stat().st_size))
-    assert_same_state(model, ops.load(packed))
+    assert_same_state(model.cpu(), ops.load(packed))
+
+
+def test_tensors_skip_the_host_only_if_none_can_stay_there():
+    assert all(map(is_one_gpu, ["cuda", "cuda:1", 0, torch.device("cuda"), {"": 0}, {"model": 1, "lm_head": 1}]))
+    others = ["auto", "cpu", torch.device("cpu"), {}, {"": "disk"}, {"model": 0, "lm_head": "cpu"}, {"a": 0, "b": 1}]
+    assert not any(map(is_one_gpu, others))
+
+
+def test_a_nan_is_named_as_in_the_file_though_transformers_joins_its_tensor(device, tmp_path):
+    tiny_family("mixtral").save_pretrained(tmp_path)
+    key = "model.layers.0.block_sparse_moe.experts.1.w3.weight"
+    with edited_tensors(tmp_path) as tensors:
+        tensors[key][3, 5] = torch.nan
+    with pytest.raises(ValueError, match=f"{key} in .* holds NaN"):
+        ops.load(tmp_path, device=device)
 
 
 @pytest.mark.parametrize("device_map", ["auto", "cpu", {"": "cpu"}, torch.device("cpu")], ids=str)

@@ -14,8 +14,8 @@ from torch_blockops.checkpoints.description import record_in_config
 from torch_blockops.checkpoints.layouts import described_settings, find_layouts
 from torch_blockops.checkpoints.load_options import DTYPES, LoadOptions
 from torch_blockops.checkpoints.part import WHOLE
-from torch_blockops.checkpoints.placement import place
-from torch_blockops.checkpoints.shards import Shards
+from torch_blockops.checkpoints.placement import is_one_gpu, place
+from torch_blockops.checkpoints.shards import Shards, holds_nan
 from torch_blockops.checkpoints.skeleton import build_skeleton
 from torch_blockops.checkpoints.source import Source
 from torch_blockops.ops import checks
@@ -80,7 +80,9 @@ def load(
         for warning in [*contents.warnings, *adapter_warnings(source)]:
             warnings.warn(f"blockops.load: {warning}", stacklevel=2)
         dtype = given.dtype or _own_dtype(skeleton.config, shards, contents)
-        state, keywords = _for_transformers(skeleton, shards, contents, dtype, given.sharding)
+        # A copy on the host takes longer than all the rest, and the move to a GPU makes a copy anyway.
+        from_files = not given.sharding and is_one_gpu(given.placement.get("device_map", device))
+        state, keywords = _for_transformers(skeleton, shards, contents, dtype, given.sharding, from_files)
         model, unused = assembled(skeleton, source, state | decoded, dtype, **keywords, **given.implementations)
         # The model holds these now, and moving it frees them.
         del state, decoded
@@ -96,6 +98,10 @@ def load(
             # A 16-bit checkpoint may be larger than the host's memory, so its files are let go of as it is read.
             with contextlib.nullcontext() if quantize else shards.kept_mapped():
                 place(model, contents.pending, device, **given.placement)
+        if from_files and any(map(holds_nan, (*model.parameters(), *model.buffers()))):
+            # `transformers` may have renamed or joined the tensor. Reading raises with its name in the file.
+            for key in contents.plain_keys:
+                shards.read(key)
     if activations is not None:
         set_activations("load", model, activations)
     if given.generation_config is not None:
@@ -123,12 +129,16 @@ def _sets_depth(settings: dict[str, Any]) -> bool:
 
 
 def _for_transformers(
-    skeleton: Any, shards: Shards, contents: Contents, dtype: torch.dtype, split: dict[str, Any]
+    skeleton: Any, shards: Shards, contents: Contents, dtype: torch.dtype, split: dict[str, Any], from_files: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The state dict and the further keywords, with which it makes the whole model but for the pending weights."""
+    """The state dict and the further keywords, with which it makes the whole model but for the pending weights.
+
+    With `from_files`, the tensors still lie in the files, and their values are unchecked.
+    """
     weights = _weights(skeleton, contents.pending)
     if not split:
-        state = {key: shards.read(key) for key in contents.plain_keys}
+        with shards.kept_mapped() if from_files else contextlib.nullcontext():
+            state = {key: shards.mapped(key) if from_files else shards.read(key) for key in contents.plain_keys}
         return state | {key: _stand_in(weight, dtype) for key, weight in weights.items()}, {}
     from torch_blockops.checkpoints import sharding
 

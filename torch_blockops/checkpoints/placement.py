@@ -44,6 +44,12 @@ def place(
         )
 
 
+def is_one_gpu(device_map: Any) -> bool:
+    """Whether a device, or a `device_map` as it was given, is sure to put all of a model on the same GPU."""
+    first, *others = device_map.values() if isinstance(device_map, dict) and device_map else [device_map]
+    return (isinstance(first, int) or str(first).startswith("cuda")) and all(each == first for each in others)
+
+
 def _resolved(model: Any, pending: dict[str, Pending], device_map: Any, max_memory: Any) -> dict[str, Any]:
     for name, each in pending.items():
         plain = model.get_submodule(name)
