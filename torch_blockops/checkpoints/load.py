@@ -81,7 +81,8 @@ def load(
             warnings.warn(f"blockops.load: {warning}", stacklevel=2)
         dtype = given.dtype or _own_dtype(skeleton.config, shards, contents)
         # A copy on the host takes longer than all the rest, and the move to a GPU makes a copy anyway.
-        from_files = not given.sharding and is_one_gpu(given.placement.get("device_map", device))
+        # With `quantize`, one norm's weight would keep a whole 16-bit shard mapped.
+        from_files = not (quantize or given.sharding) and is_one_gpu(given.placement.get("device_map", device))
         state, keywords = _for_transformers(skeleton, shards, contents, dtype, given.sharding, from_files)
         model, unused = assembled(skeleton, source, state | decoded, dtype, **keywords, **given.implementations)
         # The model holds these now, and moving it frees them.
@@ -133,7 +134,7 @@ def _for_transformers(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The state dict and the further keywords, with which it makes the whole model but for the pending weights.
 
-    With `from_files`, the tensors still lie in the files, and their values are unchecked.
+    With `from_files`, no copy is made of what is mapped, and the values are unchecked.
     """
     weights = _weights(skeleton, contents.pending)
     if not split:
