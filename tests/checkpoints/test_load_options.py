@@ -136,7 +136,20 @@ def test_tensors_skip_the_host_only_if_none_can_stay_there():
     assert not any(map(is_one_gpu, others))
 
 
-def test_a_nan_is_named_as_in_the_file_though_transformers_joins_its_tensor(device, tmp_path):
+@pytest.fixture
+def as_on_one_gpu(monkeypatch):
+    """A CPU then takes a GPU's path too, and keeps the tensors that lie in the files."""
+    monkeypatch.setattr(sys.modules[ops.load.__module__], "is_one_gpu", lambda _: True)
+
+
+def test_quantizing_while_reading_keeps_no_tensor_in_the_files(plain, as_on_one_gpu, tmp_path):
+    model = ops.load(folder := shutil.copytree(plain, tmp_path / "copy"), quantize="nvfp4")
+    with (path := folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert_same_state(model, ops.quantize(stock(plain), "nvfp4"))
+
+
+def test_a_nan_is_named_as_in_the_file_though_transformers_joins_its_tensor(device, as_on_one_gpu, tmp_path):
     tiny_family("mixtral").save_pretrained(tmp_path)
     key = "model.layers.0.block_sparse_moe.experts.1.w3.weight"
     with edited_tensors(tmp_path) as tensors:
