@@ -17,6 +17,9 @@ from typing import NoReturn
 
 import torch
 import torch.distributed as dist
+
+# Imported later, it would hold the process group as a default argument, and Gloo's threads could abort the exit.
+import torch.distributed.nn
 import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm

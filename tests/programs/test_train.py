@@ -10,6 +10,16 @@ import torch.nn.functional as F
 from examples import train
 
 TINY = ["--steps=20", "--batch=4", "--context=24", "--hidden=64"]
+WATCHED = """
+import runpy, sys, weakref
+import torch.distributed as dist
+
+groups, destroy = [], dist.destroy_process_group
+dist.destroy_process_group = lambda: (groups.append(weakref.ref(dist.group.WORLD)), destroy())
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+assert [each() for each in groups] == [None], "the process group is still held"
+"""
 
 
 class Twin(torch.nn.Module):
@@ -64,24 +74,29 @@ def test_the_loss_in_fp8_follows_the_plain_one(device):
 @pytest.mark.parametrize(("device", "processes"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
 def test_torchrun_follows_one_process(device, processes, tmp_path):
     arguments, losses = [f"--device={device}", "--dtype=fp32"], tmp_path / "losses"
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={processes}",
-    ]
+    run = torchrun(processes, train.__file__, *TINY, *arguments, f"--losses={losses}")
+    assert run.stdout.count("The loss went") == 1
+    assert list(map(float, losses.read_text().split())) == pytest.approx(losses_of(arguments), abs=2e-5)
+
+
+def test_the_process_group_is_gone_before_the_interpreter_ends(tmp_path):
+    """Otherwise one of its threads may still free a tensor then, which aborts the process now and then."""
+    (script := tmp_path / "watched.py").write_text(WATCHED)
+    torchrun(1, script, train.__file__, *TINY, "--steps=1", "--device=cpu")
+
+
+def torchrun(processes, *arguments):
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     run = subprocess.run(
-        [sys.executable, *torchrun, train.__file__, *TINY, *arguments, f"--losses={losses}"],
+        [sys.executable, *launcher, *arguments],
         env={**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    assert run.stdout.count("The loss went") == 1
-    assert list(map(float, losses.read_text().split())) == pytest.approx(losses_of(arguments), abs=2e-5)
+    return run
 
 
 def test_it_learns_the_named_file(tmp_path, capsys):
