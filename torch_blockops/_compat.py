@@ -160,6 +160,11 @@ def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], di
     return module._parameters, module._buffers, module._modules
 
 
+def has_child_source(module: str, name: str, cls: str) -> str:
+    """Python text for `isinstance(module.name, cls)`, for a child. It avoids `Module.__getattr__`, which is slow."""
+    return f"{name!r} not in {module}.__dict__ and isinstance({module}._modules[{name!r}], {cls})"
+
+
 def with_children(module: torch.nn.Module, children: dict[str, torch.nn.Module]) -> torch.nn.Module:
     """A module that shares everything with this one but those children."""
     twin = object.__new__(type(module))

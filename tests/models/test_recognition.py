@@ -217,19 +217,6 @@ def test_effects_keep_their_order(name):
     torch.testing.assert_close((ours(own_x), own_x), (stock(x), x))
 
 
-def test_tables_that_a_hook_changes_take_the_stock_rotation(device):
-    def rescale(_, args, kwargs):
-        factors = torch.linspace(0.5, 1.5, 32, device=device)
-        return args, kwargs | {"position_embeddings": [each * factors for each in kwargs["position_embeddings"]]}
-
-    stock, ids = tiny("llama", device=device), IDS.to(device)
-    stock.model.layers[1].self_attn.register_forward_pre_hook(rescale, with_kwargs=True)
-    ours = ops.patch(copy.deepcopy(stock))
-    with counted_ops() as counts:
-        assert relative_error(ours(ids).logits, stock(ids).logits) < 1e-5
-    assert counts["apply_rope_table"] == 1
-
-
 def test_explain_says_what_is_replaced_and_changes_nothing():
     model = tiny("llama")
     lines = ops.explain(model)

@@ -1,5 +1,6 @@
 """Code that a user has put in the place of `transformers`' own runs, whether that came before or after `patch`."""
 
+import copy
 import functools
 import pickle
 
@@ -8,7 +9,7 @@ import torch
 from tiny_models import counted_ops, relative_error, tiny, token_ids, transformers
 
 from torch_blockops import patch
-from torch_blockops.models import patched
+from torch_blockops.models import fp8_inputs, patched
 
 LLAMA = transformers.models.llama.modeling_llama
 IDS = token_ids("cpu")
@@ -179,3 +180,23 @@ def test_accelerates_hook_on_the_tables_does_not_cost_our_rotation():
     with counted_ops() as counts:
         patch(model)(IDS)
     assert counts["apply_rope_table"] == 2
+
+
+@pytest.mark.parametrize("has_fp8_layers", [False, True])
+def test_a_child_that_becomes_a_function_or_none_is_kept(has_fp8_layers, monkeypatch):
+    """A process with FP8 layers runs another form of the rewired `forward`."""
+
+    class Mlp(LLAMA.LlamaMLP):
+        def forward(self, x):
+            y = self.act_fn(self.gate_proj(x)) * self.up_proj(x)
+            return y if self.down_proj is None else self.down_proj(y)
+
+    monkeypatch.setattr(fp8_inputs, "may_be_wanted", lambda: has_fp8_layers)
+    stock, x = Mlp(tiny("llama").config), torch.randn(2, 128)
+    for change in (lambda mlp: vars(mlp).update(act_fn=torch.tanh), lambda mlp: setattr(mlp, "down_proj", None)):
+        ours, changed = patch(copy.deepcopy(stock)), copy.deepcopy(stock)
+        with counted_ops() as counts:
+            torch.testing.assert_close(ours(x), stock(x))
+            change(ours), change(changed)
+            torch.testing.assert_close(ours(x), changed(x))
+        assert counts["swiglu"] == 1

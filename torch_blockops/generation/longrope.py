@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from torch_blockops.generation.refusal import RefusedError
 from torch_blockops.tracing import code
+from torch_blockops.tracing.tracer import stock_class
 
 # The first chooses the frequencies by the positions' values, which a fake tensor does not have.
 _DECORATORS = "transformers.modeling_rope_utils", "torch.utils._contextlib"
@@ -22,7 +23,7 @@ def is_used_by(module: Module) -> bool:
 
 
 def with_fixed_frequencies(rotary: Module) -> Callable[..., Any]:
-    return types.MethodType(code.undecorated(type(rotary).forward, _DECORATORS), rotary)
+    return types.MethodType(code.undecorated(stock_class(rotary).forward, _DECORATORS), rotary)
 
 
 def check_steps(rotary: Module, first_positions: Tensor, steps: float) -> None:

@@ -111,6 +111,11 @@ def _all_quantize(readers: Sequence[Reader]) -> bool:
     return {each.activations for each in _layers_behind(readers, (NVFP4Linear, MXFP4Linear))} == {"fp8"}
 
 
+def may_be_wanted() -> bool:
+    """Whether this process has any layer that quantizes its input."""
+    return FP4Linear.any_has_fp8_activations or FP8TrainingLinear.any_exists
+
+
 def _is_plain(x: Any) -> bool:
     return type(x) is Tensor and not x.is_nested and x.ndim > 0
 

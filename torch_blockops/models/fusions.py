@@ -67,6 +67,8 @@ def gated(activation: Any, gate: Tensor, up: Tensor, readers: Sequence[Reader] =
     op = _gated_op(activation, gate, up)
     if not op:
         return (FORMULAS[activation] if isinstance(activation, str) else activation)(gate) * up
+    if not readers:
+        return OPS[op](gate, up)
     if op == "swiglu" and (layers := training_layers(readers, gate, up)):
         return fp8_producers.swiglu(gate, up, any_learns(layers))
     if op == "swiglu" and are_wanted(readers, gate, up):
@@ -88,9 +90,9 @@ def add_norm(module: Any, x: Tensor, residual: Tensor, readers: Sequence[Reader]
         weight, eps = norm.parts(module)
         if _fits(weight, x):
             offset = norm.weight_offset
-            if layers := training_layers(readers, x, residual):
+            if readers and (layers := training_layers(readers, x, residual)):
                 return fp8_producers.add_rms_norm(x, residual, weight, eps, offset, any_learns(layers))
-            if not are_wanted(readers, x, residual, weight):
+            if not readers or not are_wanted(readers, x, residual, weight):
                 return fused_add_rms_norm(x, residual, weight, eps, weight_offset=offset)
             data, scales, total = fused_add_rms_norm_fp8(x, residual, weight, eps, weight_offset=offset, block="row")
             return Fp8Rows(data, scales, x.dtype), total

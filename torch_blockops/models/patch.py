@@ -33,7 +33,7 @@ def patch(model: Model, *, generate: bool = True, fused_loss: bool = False) -> M
     verdicts = survey(model)
     for line, count in summary(verdicts).items():
         _LOGGER.info("blockops: %d of %s.", count, line)
-    if not any(verdict.kind for verdict in verdicts):
+    if not any(verdict.runs_our_ops for verdict in verdicts):
         raise ValueError(
             f"blockops.patch: {type(model).__name__} has no RMSNorm, gated activation or RoPE that can be recognized; "
             'explain(model) says why, and torch.compile(model, backend="blockops") takes any model'

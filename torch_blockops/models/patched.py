@@ -9,12 +9,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch_blockops.models import deferred_norms, fp8_inputs, fusions, old_pickles, stock_experts
+import torch
+
+from torch_blockops.models import deferred_norms, fp8_inputs, fusions, old_pickles, stock_experts, table_halves
 from torch_blockops.models.recognition.attentions import ATTENTIONS, NOTE
 from torch_blockops.models.recognition.norms import NORMS
 from torch_blockops.models.recognition.rewiring import REWIRINGS
+from torch_blockops.models.recognition.rotations import real_call
 from torch_blockops.models.recognition.tables import TABLES
 from torch_blockops.tracing.code import copy_of
+from torch_blockops.training.recomputing import RECOMPUTES
 
 # An attribute of a patched model's linear layers, for the adapters that wrap them.
 IN_PATCHED_MODEL = "_blockops_in_patched_model"
@@ -32,20 +36,36 @@ def _norm(stock: Any) -> Callable[..., Any]:
 
 def _attention(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = fp8_inputs.shared(self, stock, args, kwargs)
+        if fp8_inputs.may_be_wanted():
+            args, kwargs = fp8_inputs.shared(self, stock, args, kwargs)
         ours = ATTENTIONS.recall(self, stock)
         if ours is None:
             return stock.forward(self, *args, **kwargs)
-        return (ours.deferring if ours.joins_norms(self) else ours.forward)(self, *args, **kwargs)
+        return (ours.deferring if ours.norms and ours.joins_norms(self) else ours.forward)(self, *args, **kwargs)
+
+    return forward
+
+
+def _tables(stock: Any) -> Callable[..., Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        made = stock.forward(self, *args, **kwargs)
+        if torch.compiler.is_compiling() or type(made) is not tuple or not all(map(table_halves.can_be_marked, made)):
+            return made
+        known = TABLES.recall(self, stock, real_call(args, kwargs))
+        if known is None or known.doubled is None:
+            return made
+        return tuple([table_halves.marked(table, known.doubled) for table in made])
 
     return forward
 
 
 def _rewired(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = fp8_inputs.shared(self, stock, args, kwargs)
         ours = REWIRINGS.recall(self, stock)
-        return (stock.forward if ours is None else ours.forward)(self, *args, **kwargs)
+        if not fp8_inputs.may_be_wanted() and not self.__dict__.get(RECOMPUTES):
+            return (stock.forward if ours is None else ours.forward)(self, *args, **kwargs)
+        args, kwargs = fp8_inputs.shared(self, stock, args, kwargs)
+        return (stock.forward if ours is None else ours.with_readers)(self, *args, **kwargs)
 
     return forward
 
@@ -56,6 +76,9 @@ def _experts(stock: Any) -> Callable[..., Any]:
         return stock.forward(self, *args, **kwargs) if y is None else y
 
     return forward
+
+
+_FORWARDS = {"norm": _norm, "attention": _attention, "tables": _tables, "rewired": _rewired, "experts": _experts}
 
 
 @functools.cache
@@ -75,9 +98,11 @@ def subclass(stock: Any, kind: str) -> type:
             _, _, rotary, call = vars(self)[NOTE]
             if rotary is not None:
                 TABLES.learn(rotary, call)
-        (stock_experts.obstacle if kind == "experts" else _MEMORIES[kind].learn)(self)
+        # The attentions that read a module's tables know how it is called.
+        if kind != "tables":
+            (stock_experts.obstacle if kind == "experts" else _MEMORIES[kind].learn)(self)
 
-    forward: Any = {"norm": _norm, "attention": _attention, "rewired": _rewired, "experts": _experts}[kind](stock)
+    forward: Any = _FORWARDS[kind](stock)
     forward = functools.wraps(stock.forward)(copy_of(forward, forward.__globals__, forward.__closure__))
     members = {"__module__": __name__, "__reduce_ex__": reduce, "__setstate__": restore, "forward": forward}
     if kind == "attention":

@@ -29,8 +29,13 @@ class Verdict(NamedTuple):
     text: str
     note: attentions.Note | None = None
 
+    @property
+    def runs_our_ops(self) -> bool:
+        """The subclass for RoPE's tables only marks what the stock code returns."""
+        return self.kind not in (None, "tables")
+
     def __str__(self) -> str:
-        return f"{type(self.module).__name__}: {'runs' if self.kind else 'left, since'} {self.text}"
+        return f"{type(self.module).__name__}: {'runs' if self.runs_our_ops else 'left, since'} {self.text}"
 
 
 def can_have_subclass(cls: type) -> bool:
@@ -71,7 +76,7 @@ def _verdicts(model: Module, notes: dict[Module, Any]) -> Iterator[Verdict]:
         if not can_have_subclass(cls):
             yield Verdict(module, None, "another library has given it a class of its own")
         elif module in rotaries:
-            yield Verdict(module, None, "it makes RoPE's tables")
+            yield Verdict(module, "tables", "it makes RoPE's tables")
         elif module in notes:
             yield _of_attention(module, notes[module])
         elif verdict := _of_other(module):
@@ -114,4 +119,4 @@ def _of_other(module: Module) -> Verdict | None:
 
 def summary(verdicts: list[Verdict]) -> dict[str, int]:
     """What is replaced comes first."""
-    return dict(collections.Counter(map(str, sorted(verdicts, key=lambda each: each.kind is None))))
+    return dict(collections.Counter(map(str, sorted(verdicts, key=lambda each: not each.runs_our_ops))))

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torch_blockops import _compat
 from torch_blockops.tracing import code
 from torch_blockops.tracing.graph import Node, Source, Untraceable, leaves, mapped
 from torch_blockops.tracing.symbols import Held, Outputs, Symbol
@@ -223,6 +224,9 @@ class Tracer:
         if inspect.ismethod(value) and value.__self__ is owner and isinstance(owner, Module):
             function = self.method(held, name)
             return lambda *args, **kwargs: self.run(function, (held, *args), kwargs)
+        if _is_child(owner, name, value):
+            self.facts.add(_compat.has_child_source(held.source_, name, self.facts.constant(Module)))
+            return Held(self, source, value)
         return self.lift(source, value)
 
     def method(self, held: Held, name: str) -> Any:
@@ -292,6 +296,11 @@ class Tracer:
         for kind, reason in code.blind_spots(function.__code__).items():
             if kind not in self.bears:
                 raise Untraceable(reason)
+
+
+def _is_child(owner: Any, name: str, value: Any) -> bool:
+    is_module = isinstance(owner, Module) and isinstance(value, Module) and code.plain_function(value) is value
+    return is_module and _compat.members(owner)[2].get(name) is value and name not in vars(owner)
 
 
 def unheld(value: Any) -> Any:

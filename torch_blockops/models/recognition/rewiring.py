@@ -29,6 +29,8 @@ _ADD_NORM = "fused_add_rms_norm"
 
 class Rewiring(NamedTuple):
     forward: Callable[..., Any]
+    # The same, but its steps are told who reads their results, for FP8 and for recomputing. That takes longer.
+    with_readers: Callable[..., Any]
     ops: tuple[str, ...]
     # Those that run in one module. Its children may be of other kinds than the traced module's were.
     ops_in: Callable[[Module], list[str]]
@@ -166,9 +168,10 @@ def _recognize(module: Any, facts: Facts, _: None) -> Rewiring:
         calls = _calls(tracer.nodes, tracer.result)
         ops = _fuse(tracer.nodes, tracer.result)
         _read_in_time(tracer.nodes, tracer.result)
+        plain = tuple(facts.lines(tracer.nodes, tracer.result))
         if ops:
             _name_readers(tracer.nodes, tracer.result)
-        texts.add(tuple(facts.lines(tracer.nodes, tracer.result)))
+        texts.add((plain, tuple(facts.lines(tracer.nodes, tracer.result))))
         if len(texts) > 1:
             raise Untraceable("its steps depend on the mode, the arguments, the sizes or the values")
     if not ops:
@@ -180,15 +183,16 @@ def _recognize(module: Any, facts: Facts, _: None) -> Rewiring:
     parameters = [
         each.name + ("" if each.default is each.empty else f"={facts.constant(each.default)}") for each in named
     ]
-    forward = facts.function(", ".join(["self", *parameters, *(f"**{name}" for name in rest)]), texts.pop())
-    _confirm(module, forward, code.undecorated(stock), len(named), calls)
+    header = ", ".join(["self", *parameters, *(f"**{name}" for name in rest)])
+    forward, with_readers = (facts.function(header, lines) for lines in texts.pop())
+    _confirm(module, (forward, with_readers), code.undecorated(stock), len(named), calls)
     children = facts.function("self", [f"return [{', '.join(source or 'None' for _, source in ops)}]"])
 
     def ops_in(module: Module) -> list[str]:
         found = (_op_with(op, child) for (op, _), child in zip(ops, children(module), strict=True))
         return [op for op in dict.fromkeys(found) if op]
 
-    return Rewiring(code.redecorated(stock, forward), tuple(dict(ops)), ops_in)
+    return Rewiring(code.redecorated(stock, forward), code.redecorated(stock, with_readers), tuple(dict(ops)), ops_in)
 
 
 def _op_with(op: str, child: Module | None) -> str | None:
@@ -226,7 +230,7 @@ def _stub(child: Any, count: int | None, seed: float) -> Callable[..., Any]:
     return forward
 
 
-def _confirm(module: Any, ours: Any, stock: Any, count: int, calls: dict[Module, int | None]) -> None:
+def _confirm(module: Any, ours: Sequence[Any], stock: Any, count: int, calls: dict[Module, int | None]) -> None:
     stubbed = [child for child in calls if not any(_kinds(child))]
     widths = [NORMS.of(child).parts(child)[0] for child in calls if NORMS.of(child)]  # type: ignore[union-attr]
     widths = [len(each) for each in widths if each is not None]
@@ -240,10 +244,11 @@ def _confirm(module: Any, ours: Any, stock: Any, count: int, calls: dict[Module,
                 vars(copies[child])["forward"] = _stub(child, calls[child], at)
         inputs = [random(2, 3, width), *(random(1) for _ in range(count - 1))]
         results = []
-        for forward in (ours, stock):
+        for forward in (*ours, stock):
             with torch.random.fork_rng(devices=[]):
                 results.append(forward(copy, *(each.clone() for each in inputs)))
-        require_same(*results)
+        for result in results[:-1]:
+            require_same(result, results[-1])
 
 
 REWIRINGS = Memory(_recognize)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_blockops import _compat
 from torch_blockops.functional.rope import apply_rope_table
+from torch_blockops.models import table_halves
 from torch_blockops.models.recognition.confirming import require_same, trial
 from torch_blockops.tracing import code
 from torch_blockops.tracing.algebra import Terms, has_plain_steps, require_one_dtype
@@ -20,13 +20,18 @@ from torch_blockops.tracing.tracer import Facts, Tracer, is_plain, paths
 
 # A call's arguments, each with its place or its name. `...` stands for a tensor. Pickled models hold these.
 Call = tuple[tuple[int | str, Any], ...]
-_DOUBLED = "_blockops_is_doubled"
 
 
 def call_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
     given: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
     call = tuple((key, ... if type(each) is Symbol else each) for key, each in given)
     return call if all(is_plain(each) and not isinstance(each, list | dict | set) for _, each in call) else None
+
+
+def real_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    """`call_of`, for tensors in place of symbols."""
+    given: list[Any] = [*enumerate(args), *kwargs.items()]
+    return tuple([(key, ... if isinstance(each, Tensor) else each) for key, each in given])
 
 
 def filled(call: Call, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -62,55 +67,51 @@ class Rotation:
     def fits(self, tensors: Sequence[Any]) -> bool:
         """Our op broadcasts less than the stock code does."""
         q, k, cos = tensors[0], tensors[self.count - 1], tensors[self.count]
-        sin = cos if self.table == "complex" else tensors[self.count + 1]
-        if q.ndim != 4 or k.ndim != 4 or cos.ndim != 3 or cos.shape != sin.shape or cos.dtype is not sin.dtype:
+        is_complex = self.table == "complex"
+        sin = cos if is_complex else tensors[self.count + 1]
+        of_q, of_k, of_cos, dtype = q.shape, k.shape, cos.shape, cos.dtype
+        if len(of_q) != 4 or len(of_k) != 4 or len(of_cos) != 3 or of_cos != sin.shape or dtype is not sin.dtype:
             return False
-        width = cos.shape[2] * (2 if self.table in ("once", "complex") else 1)
+        width = of_cos[2] * (2 if is_complex or self.table == "once" else 1)
         tokens = 3 - self.heads_dim
         return (
-            (0 < width <= q.shape[3] and width % 2 == 0 if self.is_partial else width == q.shape[3] and width % 2 == 0)
-            and (q.shape[0], q.shape[tokens], q.shape[3], q.dtype) == (k.shape[0], k.shape[tokens], k.shape[3], k.dtype)
-            and cos.shape[1] == q.shape[tokens]
-            and (cos.shape[0] == 1 or cos.shape[0] == q.shape[0])
-            and cos.is_complex() == (self.table == "complex")
+            (0 < width <= of_q[3] if self.is_partial else width == of_q[3])
+            and width % 2 == 0
+            and (of_q[0], of_q[tokens], of_q[3], q.dtype) == (of_k[0], of_k[tokens], of_k[3], k.dtype)
+            and of_cos[1] == of_q[tokens]
+            and (of_cos[0] == 1 or of_cos[0] == of_q[0])
+            and dtype.is_complex == is_complex
             # Under autocast, attention would round the wider result anyway.
-            and (cos.dtype is q.dtype or not self.promotes or torch.is_autocast_enabled(q.device.type))
+            and (dtype is q.dtype or not self.promotes or torch.is_autocast_enabled(q.device.type))
         )
 
-    def reads_all_of(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether tables that should hold each angle twice do. A hook or an untraced path may change them."""
-        tables = tensors[self.count : self.count + 2]
-        if self.table != "twice" or not _has_values(tables[0]):
-            return True
-        return all(_is_doubled(table, self.interleaved) for table in tables)
+    def checked_halves(self, tables: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """None if tables that should hold each angle twice do not."""
+        if self.table != "twice":
+            return self.halves(tables)
+        # Equal halves may still need different gradients.
+        if tables[0].requires_grad or tables[1].requires_grad:
+            return None
+        if torch.compiler.is_compiling():
+            return self.halves(tables)
+        cos = table_halves.marked_half(tables[0], self.interleaved)
+        sin = table_halves.marked_half(tables[1], self.interleaved)
+        if cos is not None and sin is not None:
+            return cos, sin
+        are_doubled = (table_halves.is_doubled(table, self.interleaved) for table in tables[:2])
+        return self.halves(tables) if not table_halves.has_values(tables[0]) or all(are_doubled) else None
 
-    def apply(self, *tensors: Tensor, op: Callable[..., Any] = apply_rope_table) -> Any:
-        heads = [each if self.heads_dim == 1 else each.transpose(1, 2) for each in tensors[: self.count]]
-        k = heads[1] if self.count == 2 else heads[0][:, :0]
-        cos, sin = self.halves(tensors[self.count :])
-        q, k = op(heads[0], k, cos, sin, interleaved=self.interleaved)
+    def apply(self, *tensors: Tensor) -> Any:
+        return self.rotate(tensors, self.halves(tensors[self.count :]), apply_rope_table)
+
+    def rotate(self, heads: Sequence[Tensor], halves: Sequence[Tensor], op: Callable[..., Any]) -> Any:
+        q, k = heads[0], heads[self.count - 1]
+        if self.heads_dim == 2:
+            q, k = q.transpose(1, 2), k.transpose(1, 2)
+        q, k = op(q, k if self.count == 2 else q[:, :0], *halves, interleaved=self.interleaved)
         if self.heads_dim == 2:
             q, k = q.transpose(1, 2), k.transpose(1, 2)
         return (q, k) if self.count == 2 else q
-
-
-def _members(x: Any, interleaved: bool) -> tuple[Any, Any]:
-    half = x.shape[-1] // 2
-    return (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
-
-
-def _has_values(table: Tensor) -> bool:
-    if torch.compiler.is_compiling() or _compat.in_transform() or type(table) is not Tensor or table.is_meta:
-        return False
-    return not (table.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _is_doubled(table: Tensor, interleaved: bool) -> bool:
-    """The table keeps the answer, so that of all the layers only the first waits for the GPU."""
-    question = interleaved, None if table.is_inference() else _compat.version_of(table)
-    if vars(table).get(_DOUBLED, (None,))[0] != question:
-        vars(table)[_DOUBLED] = question, torch.equal(*_members(table.detach(), interleaved))
-    return vars(table)[_DOUBLED][1]
 
 
 def _joined(first: Any, second: Any, interleaved: bool) -> Any:
@@ -126,13 +127,13 @@ def _by_whole(rotation: Rotation, x: Any, cos: Any, sin: Any) -> Any:
             for each in (cos, sin)
         )
     turned = x[..., : cos.shape[-1]] if rotation.is_partial else x
-    u, v = _members(turned, rotation.interleaved)
+    u, v = table_halves.members(turned, rotation.interleaved)
     turned = turned * cos + _joined(-v, u, rotation.interleaved) * sin
     return torch.cat((turned, x[..., cos.shape[-1] :]), -1) if rotation.is_partial else turned
 
 
 def _by_member(rotation: Rotation, x: Any, cos: Any, sin: Any) -> Any:
-    u, v = _members(x, rotation.interleaved)
+    u, v = table_halves.members(x, rotation.interleaved)
     return _joined(u * cos - v * sin, u * sin + v * cos, rotation.interleaved)
 
 
