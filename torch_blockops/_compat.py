@@ -144,8 +144,17 @@ def forward_hooks(module: torch.nn.Module) -> tuple[Mapping[int, Any], Mapping[i
 
 
 def has_call_hooks(module: torch.nn.Module) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
+    """Its own or global ones, for either pass."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
 
 
 def has_any_hooks(module: torch.nn.Module) -> bool:

@@ -43,11 +43,6 @@ def has_original_forward(cls: Any) -> bool:
     return is_original(cls.forward, cls.__module__, f"{cls.__name__}.forward")
 
 
-def has_own_code(module: torch.nn.Module) -> bool:
-    """Accelerate hooks a module by replacing its `forward`."""
-    return "forward" in module.__dict__
-
-
 def globals_read_by(function: Callable[..., Any]) -> dict[str, Any]:
     inner = inspect.unwrap(function)
     return {name: inner.__globals__[name] for name in inner.__code__.co_names if name in inner.__globals__}
@@ -77,6 +72,6 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 
 def is_watched(module: torch.nn.Module) -> bool:
-    """Then it must be called as the stock model calls it."""
+    """Then it must be called as the stock model calls it. Accelerate hooks a module by replacing its `forward`."""
     has_own_call = type(module).__call__ is not torch.nn.Module.__call__
-    return _compat.has_call_hooks(module) or has_own_code(module) or has_own_call or has_global_hooks()
+    return has_own_call or "forward" in module.__dict__ or _compat.has_call_hooks(module)

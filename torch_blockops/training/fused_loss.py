@@ -86,7 +86,7 @@ def _obstacle(model: Any) -> str | None:
     if hasattr(getattr(head, "weight", None), "__tensor_flatten__"):
         return "lm_head has a tensor subclass for its weight"
     hook = placement_hook(head) if "forward" in vars(head) else None
-    is_hooked = _compat.has_call_hooks(head) or _compat.has_global_hooks()
+    is_hooked = _compat.has_call_hooks(head)
     if is_hooked or ("forward" in vars(head) and (hook is None or hook.offload)) or not _has_own_forward(type(head)):
         return "lm_head has a hook, or its forward has been replaced"
     if model.loss_function not in (causal_lm_loss, ForCausalLMLoss) or not _has_stock_loss():

@@ -26,9 +26,9 @@ class Memory(Generic[Result]):
 
     def recall(self, module: Any, cls: type, key: Hashable = None) -> Result | None:
         """For a `forward`: it never traces, and Dynamo can follow it."""
-        for finding in self._findings.get(cls.__name__, ()):
-            if finding.cls is cls and finding.result is not None and finding.key == key and finding.holds(module):
-                return finding.result
+        for known_cls, known_key, holds, result, _ in self._findings.get(cls.__name__, ()):
+            if known_cls is cls and result is not None and known_key == key and holds(module):
+                return result
         return None
 
     def learn(self, module: Any, key: Hashable = None) -> Finding:
