@@ -143,6 +143,12 @@ def forward_hooks(module: torch.nn.Module) -> tuple[Mapping[int, Any], Mapping[i
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def pre_hooks(module: torch.nn.Module) -> tuple[Any, ...]:
+    """All that run before its `forward`, with the global ones."""
+    own, shared = module._forward_pre_hooks, torch_module._global_forward_pre_hooks
+    return (*shared.values(), *own.values()) if own or shared else ()
+
+
 def has_call_hooks(module: torch.nn.Module) -> bool:
     """Its own or global ones, for either pass."""
     return bool(

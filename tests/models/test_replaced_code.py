@@ -183,7 +183,7 @@ def test_accelerates_hook_on_the_tables_does_not_cost_our_rotation():
 
 
 @pytest.mark.parametrize("has_fp8_layers", [False, True])
-def test_a_child_that_becomes_a_function_or_none_is_kept(has_fp8_layers, monkeypatch):
+def test_a_child_that_becomes_none_is_not_called(has_fp8_layers, monkeypatch):
     """A process with FP8 layers runs another form of the rewired `forward`."""
 
     class Mlp(LLAMA.LlamaMLP):
@@ -193,10 +193,25 @@ def test_a_child_that_becomes_a_function_or_none_is_kept(has_fp8_layers, monkeyp
 
     monkeypatch.setattr(fp8_inputs, "may_be_wanted", lambda: has_fp8_layers)
     stock, x = Mlp(tiny("llama").config), torch.randn(2, 128)
-    for change in (lambda mlp: vars(mlp).update(act_fn=torch.tanh), lambda mlp: setattr(mlp, "down_proj", None)):
+    for change in (lambda mlp: vars(mlp).update(down_proj=None), lambda mlp: setattr(mlp, "down_proj", None)):
         ours, changed = patch(copy.deepcopy(stock)), copy.deepcopy(stock)
         with counted_ops() as counts:
             torch.testing.assert_close(ours(x), stock(x))
             change(ours), change(changed)
             torch.testing.assert_close(ours(x), changed(x))
         assert counts["swiglu"] == 1
+
+
+@pytest.mark.parametrize(
+    "place, replace", [("model.rotary_emb", with_ramp), ("model.layers.0.post_attention_layernorm", halved)]
+)
+@torch.no_grad()
+def test_a_forward_that_is_put_on_a_patched_class_is_kept(place, replace, monkeypatch):
+    ours, stock = patch(tiny("llama")), tiny("llama")
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    compiled(IDS, use_cache=False)
+    forward = replace(type(stock.get_submodule(place)).forward)
+    monkeypatch.setattr(type(ours.get_submodule(place)), "forward", forward)
+    results = [model(IDS, use_cache=False).logits for model in (ours, compiled)]
+    monkeypatch.setattr(type(stock.get_submodule(place)), "forward", forward)
+    assert max(relative_error(each, stock(IDS).logits) for each in results) < 1e-5

@@ -1,18 +1,17 @@
 """Our rotation reads half of each table. A call finds out whether it may, and as a rule without waiting for the GPU."""
 
 import copy
-import gc
 import io
 import pickle
-import weakref
 from unittest import mock
 
 import pytest
 import torch
 from tiny_models import counted_ops, relative_error, tiny, token_ids
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_blockops as ops
+from torch_blockops.models import table_halves
 
 IDS = token_ids("cpu")
 MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
@@ -113,23 +112,66 @@ def test_a_learned_factor_on_a_table_gets_the_stock_gradient():
     assert relative_error(gradient(ops.patch(tiny("llama"))), gradient(tiny("llama"))) < 1e-4
 
 
-def tables_of(model):
-    return model.model.rotary_emb(torch.zeros(1), position_ids=torch.arange(5)[None])
+def test_a_hook_that_writes_through_data_before_the_first_rotation_is_seen(device):
+    def write(_, args, kwargs):
+        cos = kwargs["position_embeddings"][0]
+        cos.data.mul_(ramp(cos))
+
+    for place in ("model.layers.0", "model.layers.0.self_attn"):
+        stock, ours = tiny("llama", device=device), ops.patch(tiny("llama", device=device))
+        for model in (stock, ours):
+            model.get_submodule(place).register_forward_pre_hook(write, with_kwargs=True)
+        assert relative_error(ours(IDS.to(device)).logits, stock(IDS.to(device)).logits) < 1e-5
 
 
-def test_tables_can_be_saved_and_loaded():
-    torch.save(tables_of(ops.patch(tiny("llama"))), file := io.BytesIO())
-    file.seek(0)
-    torch.testing.assert_close(torch.load(file, weights_only=True), tables_of(tiny("llama")), rtol=0, atol=0)
+def tables_of(model, step=1):
+    return model.model.rotary_emb(torch.zeros(1), position_ids=torch.arange(5)[None] * step)
 
 
-def test_tables_are_freed_without_a_collection():
-    ours = ops.patch(tiny("llama"))
-    gc.disable()
-    try:
-        cos = tables_of(ours)[0]
-        table, memory = weakref.ref(cos), StorageWeakRef(cos.untyped_storage())
-        del cos
-        assert table() is None and memory.expired()
-    finally:
-        gc.enable()
+class Layer(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.layer = model.model.layers[0]
+
+    def forward(self, x, cos, sin):
+        return self.layer(x, position_embeddings=(cos, sin))
+
+
+@torch.inference_mode()
+def test_tables_that_were_saved_are_judged_by_their_values():
+    stock, ours, x = tiny("llama"), ops.patch(tiny("llama")), torch.randn(1, 5, 128)
+    # A copy often gets the address of the table that was freed before it.
+    for turn in range(20):
+        cos, sin = tables_of(ours)
+        cos.mul_(ramp(cos) if turn % 2 else 1)
+        torch.save((cos, sin), file := io.BytesIO())
+        del cos, sin
+        tables = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        torch.testing.assert_close(Layer(ours)(x, *tables), Layer(stock)(x, *tables))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+@torch.no_grad()
+def test_a_traced_layer_reads_the_tables_that_it_is_given():
+    stock, ours, x = tiny("llama"), ops.patch(tiny("llama")), torch.randn(1, 5, 128)
+    for trace in (torch.jit.trace, lambda layer, inputs: make_fx(layer)(*inputs)):
+        traced = trace(Layer(ours), (x, *tables_of(ours)))
+        torch.testing.assert_close(traced(x, *tables_of(stock, 3)), Layer(stock)(x, *tables_of(stock, 3)))
+
+
+def test_tables_that_are_made_under_vmap():
+    stock, ours, x = tiny("llama"), ops.patch(tiny("llama")), torch.randn(1, 5, 128)
+
+    def by_positions(model):
+        run = torch.vmap(lambda positions: Layer(model)(x, *model.model.rotary_emb(x, position_ids=positions)))
+        return run(torch.arange(10).square().view(2, 1, 5))
+
+    torch.testing.assert_close(by_positions(ours), by_positions(stock))
+
+
+def test_nothing_of_a_table_outlives_it():
+    ours, before = ops.patch(tiny("llama")), set(table_halves._ANSWERS)
+    tables = tables_of(ours)
+    assert len(set(table_halves._ANSWERS) - before) == 2
+    del tables
+    assert set(table_halves._ANSWERS) <= before

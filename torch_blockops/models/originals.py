@@ -71,6 +71,12 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(before or (after and any(_home(each) != _COLLECTING_HOOKS for each in after.values())))
 
 
+def has_foreign_pre_hooks(module: torch.nn.Module) -> bool:
+    """Those of the libraries, such as FSDP's, do not count."""
+    hooks = _compat.pre_hooks(module)
+    return len(hooks) > 0 and not torch.compiler.is_compiling() and not all(map(is_library_code, hooks))
+
+
 def is_watched(module: torch.nn.Module) -> bool:
     """Then it must be called as the stock model calls it. Accelerate hooks a module by replacing its `forward`."""
     has_own_call = type(module).__call__ is not torch.nn.Module.__call__

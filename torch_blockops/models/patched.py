@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from torch_blockops.models import deferred_norms, fp8_inputs, fusions, old_pickles, stock_experts, table_halves
+from torch_blockops.models.originals import has_foreign_pre_hooks
 from torch_blockops.models.recognition.attentions import ATTENTIONS, NOTE
 from torch_blockops.models.recognition.norms import NORMS
 from torch_blockops.models.recognition.rewiring import REWIRINGS
@@ -36,6 +37,8 @@ def _norm(stock: Any) -> Callable[..., Any]:
 
 def _attention(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_foreign_pre_hooks(self):
+            table_halves.doubt((args, kwargs))
         if fp8_inputs.may_be_wanted():
             args, kwargs = fp8_inputs.shared(self, stock, args, kwargs)
         ours = ATTENTIONS.recall(self, stock)
@@ -49,18 +52,20 @@ def _attention(stock: Any) -> Callable[..., Any]:
 def _tables(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         made = stock.forward(self, *args, **kwargs)
-        if torch.compiler.is_compiling() or type(made) is not tuple or not all(map(table_halves.can_be_marked, made)):
+        if torch.compiler.is_compiling() or type(made) is not tuple:
             return made
         known = TABLES.recall(self, stock, real_call(args, kwargs))
         if known is None or known.doubled is None:
             return made
-        return tuple([table_halves.marked(table, known.doubled) for table in made])
+        return tuple([table_halves.vouched_for(table, known.doubled) for table in made])
 
     return forward
 
 
 def _rewired(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_foreign_pre_hooks(self):
+            table_halves.doubt((args, kwargs))
         ours = REWIRINGS.recall(self, stock)
         if not fp8_inputs.may_be_wanted() and not self.__dict__.get(RECOMPUTES):
             return (stock.forward if ours is None else ours.forward)(self, *args, **kwargs)
@@ -108,7 +113,8 @@ def subclass(stock: Any, kind: str) -> type:
     if kind == "attention":
         members[deferred_norms.METHOD] = deferred_norms.defer
     cls: Any = type(stock)(stock.__name__, (stock,), members | {"_blockops_stock": stock})
-    cls._blockops_class = cls
+    # A base may have wrapped `forward` as the class was made.
+    cls._blockops_class, cls._blockops_forward = cls, cls.forward
     return cls
 
 

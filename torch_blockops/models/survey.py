@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
 
     @property
     def runs_our_ops(self) -> bool:
-        """The subclass for RoPE's tables only marks what the stock code returns."""
+        """The subclass for RoPE's tables only vouches for what the stock code returns."""
         return self.kind not in (None, "tables")
 
     def __str__(self) -> str:

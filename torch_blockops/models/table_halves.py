@@ -1,18 +1,27 @@
 """Whether a table of cos or sin holds each angle twice, as our rotation needs. A hook or untraced code may change it.
 
-Comparing its halves waits for the GPU. So the module that is known to make such tables marks them, and only a table
-without a mark, or one that was written to since, is compared.
+Comparing its halves waits for the GPU. So the module that is known to make such tables vouches for them, and only
+another table, or one that may have been written to since, is compared.
 """
 
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_blockops import _compat
+from torch_blockops.tracing.graph import leaves
 
-_MARK, _ANSWER = "_blockops_half", "_blockops_is_doubled"
-_UNMARKED = None, None, None, None
+
+class _Answer(NamedTuple):
+    state: tuple[Any, ...]
+    is_doubled: bool
+    was_compared: bool
+
+
+# By the id of a living table. An attribute would travel with the table's copies.
+_ANSWERS: dict[int, _Answer] = {}
 
 
 def members(x: Any, interleaved: bool) -> tuple[Any, Any]:
@@ -21,43 +30,46 @@ def members(x: Any, interleaved: bool) -> tuple[Any, Any]:
     return (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
 
 
-def can_be_marked(table: Any) -> bool:
-    """A mark's half is cut off from tangents."""
-    if _compat.in_transform() or _compat.may_have_tangents() or type(table) is not Tensor:
-        return False
-    return table.is_cuda or table.is_cpu
+def _state(table: Tensor, interleaved: bool) -> tuple[Any, ...]:
+    return interleaved, table.data_ptr(), None if table.is_inference() else _compat.version_of(table)
 
 
-def marked(table: Tensor, interleaved: bool) -> Tensor:
+def _remember(table: Tensor, interleaved: bool, is_doubled: bool, was_compared: bool) -> None:
+    if id(table) not in _ANSWERS:
+        weakref.finalize(table, _ANSWERS.pop, id(table), None)
+    _ANSWERS[id(table)] = _Answer(_state(table, interleaved), is_doubled, was_compared)
+
+
+def _is_real(table: Any) -> bool:
+    return type(table) is Tensor and not table.is_meta and not _compat.in_transform()
+
+
+def vouched_for(table: Any, interleaved: bool) -> Any:
     """For a new table that holds each angle twice."""
+    if not _is_real(table):
+        return table
     if table.is_inference():
         # An inference tensor has no version, by which a later write would show.
         with torch.inference_mode(False):
             table = table.clone()
-    # A view of the table itself would refer back to it, and neither would ever be freed.
-    alias = table.detach()
-    half = alias[..., ::2] if interleaved else alias[..., : table.shape[-1] // 2]
-    # A plain tuple, so that `torch.load` takes a table that was saved.
-    vars(table)[_MARK] = half, interleaved, table.data_ptr(), _compat.version_of(table)
+    _remember(table, interleaved, True, was_compared=False)
     return table
 
 
-def marked_half(table: Tensor, interleaved: bool) -> Tensor | None:
-    """One value for each pair, if the table is still as it was marked."""
-    half, pairing, address, version = table.__dict__.get(_MARK, _UNMARKED)
-    is_same = pairing is interleaved and address == table.data_ptr() and version == _compat.version_of(table)
-    return half if is_same else None
-
-
-def has_values(table: Tensor) -> bool:
-    if _compat.in_transform() or type(table) is not Tensor or table.is_meta:
-        return False
-    return not (table.is_cuda and torch.cuda.is_current_stream_capturing())
+def doubt(arguments: Any) -> None:
+    """Have any tables among these compared. A hook may write through `.data`, which leaves the version as it was."""
+    for each in leaves(arguments):
+        if (answer := _ANSWERS.get(id(each))) is not None and not answer.was_compared:
+            _ANSWERS.pop(id(each), None)
 
 
 def is_doubled(table: Tensor, interleaved: bool) -> bool:
-    """The table keeps the answer, so that of all the layers only the first waits for the GPU."""
-    question = interleaved, None if table.is_inference() else _compat.version_of(table)
-    if vars(table).get(_ANSWER, (None,))[0] != question:
-        vars(table)[_ANSWER] = question, torch.equal(*members(table.detach(), interleaved))
-    return vars(table)[_ANSWER][1]
+    """Of all the layers, at most the first waits for the GPU. A table that cannot be read is taken on trust."""
+    answer = _ANSWERS.get(id(table))
+    if answer is not None and answer.state == _state(table, interleaved):
+        return answer.is_doubled
+    if not _is_real(table) or (table.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return True
+    are_equal = torch.equal(*members(table.detach(), interleaved))
+    _remember(table, interleaved, are_equal, was_compared=True)
+    return are_equal

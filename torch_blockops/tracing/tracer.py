@@ -308,10 +308,11 @@ def unheld(value: Any) -> Any:
 
 
 def stock_class(module: Any) -> Any:
-    """The class that a module had before `patch`."""
+    """The class that a module had before `patch`, unless the `forward` of the one that it got has been replaced."""
     cls = type(module)
-    # A subclass of one of ours inherits both attributes. Dynamo can follow this, unlike `vars(cls)`.
-    return cls._blockops_stock if getattr(cls, "_blockops_class", None) is cls else cls
+    # A subclass of one of ours inherits the attributes. Dynamo can follow this, unlike `vars(cls)`.
+    is_ours = getattr(cls, "_blockops_class", None) is cls and cls.forward is cls._blockops_forward
+    return cls._blockops_stock if is_ours else cls
 
 
 AnyTracer = TypeVar("AnyTracer", bound=Tracer)

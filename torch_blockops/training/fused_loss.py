@@ -137,5 +137,5 @@ def _subclass(base: Any) -> type:
     members = {"__module__": base.__module__, "__doc__": base.__doc__, "__reduce_ex__": reduce}
     cls: Any = type(base.__name__, (base,), members | {"forward": forward, "_blockops_fuses_loss": True})
     # A decoding step has no labels, so its trace takes the base's `forward`.
-    cls._blockops_stock, cls._blockops_class = base, cls
+    cls._blockops_stock, cls._blockops_class, cls._blockops_forward = base, cls, cls.forward
     return cls

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from torch_blockops.functional.rope import apply_rope_table
 from torch_blockops.models import deferred_norms
 from torch_blockops.models.deferred_norms import Deferred
 from torch_blockops.models.recognition import head_norms, tables
@@ -172,24 +171,23 @@ def notes_in(owner: Module) -> dict[Module, Note | str]:
 def _stand_in(rotation: Rotation, call: Call, stock: Any, norms: tuple[str, ...]) -> Callable[..., Any]:
     is_all_tensors = call == tuple(enumerate([...] * len(call)))
 
-    def by_our_op(op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """None if only the stock rotation can take this call."""
+    def tensors_for_our_op(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        """Empty if only the stock rotation can take this call."""
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         is_usual = is_all_tensors and not kwargs and len(tensors) == len(args) == len(call)
-        if not (is_usual or real_call(args, kwargs) == call) or not rotation.fits(tensors):
-            return None
-        halves = rotation.checked_halves(tensors[rotation.count :])
-        return None if halves is None else rotation.rotate(tensors, halves, op)
+        is_as_traced = is_usual or real_call(args, kwargs) == call
+        return tensors if is_as_traced and rotation.fits(tensors) and rotation.reads_all_of(tensors) else []
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
-        rotated = by_our_op(apply_rope_table, args, kwargs)
-        return stock(*args, **kwargs) if rotated is None else rotated
+        tensors = tensors_for_our_op(args, kwargs)
+        return rotation.apply(*tensors) if tensors else stock(*args, **kwargs)
 
     def normalize_and_rotate(q: Deferred, k: Deferred, /, *args: Any, **kwargs: Any) -> Any:
         op = deferred_norms.fused_op(norms, q, k)
-        rotated = None if op is None else by_our_op(op, (q.arranged(q.x), k.arranged(k.x), *args), kwargs)
-        if rotated is not None:
-            return rotated
+        if op is not None:
+            tensors = tensors_for_our_op((q.arranged(q.x), k.arranged(k.x), *args), kwargs)
+            if tensors:
+                return rotation.apply(*tensors, op=op)
         of_q, of_k = getattr(q.owner, norms[0]), getattr(k.owner, norms[1])
         return rotate(q.arranged(of_q(q.x)), k.arranged(of_k(k.x)), *args, **kwargs)
 

@@ -85,30 +85,27 @@ class Rotation:
             and (dtype is q.dtype or not self.promotes or torch.is_autocast_enabled(q.device.type))
         )
 
-    def checked_halves(self, tables: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        """None if tables that should hold each angle twice do not."""
+    def reads_all_of(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether tables that should hold each angle twice do."""
         if self.table != "twice":
-            return self.halves(tables)
+            return True
+        cos, sin = tensors[self.count], tensors[self.count + 1]
         # Equal halves may still need different gradients.
-        if tables[0].requires_grad or tables[1].requires_grad:
-            return None
+        if cos.requires_grad or sin.requires_grad:
+            return False
         if torch.compiler.is_compiling():
-            return self.halves(tables)
-        cos = table_halves.marked_half(tables[0], self.interleaved)
-        sin = table_halves.marked_half(tables[1], self.interleaved)
-        if cos is not None and sin is not None:
-            return cos, sin
-        are_doubled = (table_halves.is_doubled(table, self.interleaved) for table in tables[:2])
-        return self.halves(tables) if not table_halves.has_values(tables[0]) or all(are_doubled) else None
+            return True
+        if torch.jit.is_tracing():
+            # It checks its graph against one that it makes from copies, which are compared.
+            table_halves.doubt((cos, sin))
+        return table_halves.is_doubled(cos, self.interleaved) and table_halves.is_doubled(sin, self.interleaved)
 
-    def apply(self, *tensors: Tensor) -> Any:
-        return self.rotate(tensors, self.halves(tensors[self.count :]), apply_rope_table)
-
-    def rotate(self, heads: Sequence[Tensor], halves: Sequence[Tensor], op: Callable[..., Any]) -> Any:
-        q, k = heads[0], heads[self.count - 1]
+    def apply(self, *tensors: Tensor, op: Callable[..., Any] = apply_rope_table) -> Any:
+        q, k = tensors[0], tensors[self.count - 1]
         if self.heads_dim == 2:
             q, k = q.transpose(1, 2), k.transpose(1, 2)
-        q, k = op(q, k if self.count == 2 else q[:, :0], *halves, interleaved=self.interleaved)
+        cos, sin = self.halves(tensors[self.count :])
+        q, k = op(q, k if self.count == 2 else q[:, :0], cos, sin, interleaved=self.interleaved)
         if self.heads_dim == 2:
             q, k = q.transpose(1, 2), k.transpose(1, 2)
         return (q, k) if self.count == 2 else q
