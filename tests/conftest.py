@@ -77,6 +77,14 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def return_gpu_memory():
+    """Sixteen workers that each keep the memory of their largest test would fill an 80 GB card."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 2**29:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def dirty_allocations():
     """In deterministic mode `torch.empty` fills memory with NaN, or the largest integer."""

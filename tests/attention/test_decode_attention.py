@@ -471,8 +471,6 @@ def test_caches_of_more_than_2_to_the_31_elements(far):
     expected = step.verify()
     assert_same_bits(decode_attention(step.q, step.k, step.v, *spread, **step.options), expected)
     assert_same_bits(spread, step.caches)
-    del memory, spread
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu

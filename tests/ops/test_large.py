@@ -14,12 +14,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
 ROWS, WIDTH = 2**22 + 1, 512  # one row more than 2^31 elements
 
 
-@pytest.fixture(autouse=True)
-def return_memory():
-    yield
-    torch.cuda.empty_cache()
-
-
 def normal(*shape, dtype=FP16):
     return torch.empty(shape, dtype=dtype, device="cuda").normal_()
 
