@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-pytest.register_assert_rewrite("verify")
+pytest.register_assert_rewrite("verify", "attention_steps")
 
 # How many cases the quick tier keeps of each test whose id holds one of these, by the first that it holds. Their cases
 # are slow and much alike.

@@ -137,6 +137,34 @@ class Layer(torch.nn.Module):
         return self.layer(x, position_embeddings=(cos, sin))
 
 
+@pytest.mark.parametrize("change", [scale_in_place, scale_a_view, replace_the_data])
+def test_a_write_with_no_hook_is_seen(change):
+    """A hook alone has a table compared. Here only its version or its address can tell."""
+    stock, ours, x = tiny("llama"), ops.patch(tiny("llama")), torch.randn(1, 5, 128)
+    for mode in MODES:
+        with mode(), counted_ops() as counts:
+            tables = tables_of(ours)
+            Layer(ours)(x, *tables)
+            change(*tables)
+            torch.testing.assert_close(Layer(ours)(x, *tables), Layer(stock)(x, *tables))
+        assert rotations(counts) == 1
+
+
+@torch.no_grad()
+def test_a_new_rotary_module_is_read_whole_and_compiles_after_another_patch():
+    stock, ours = tiny("llama"), ops.patch(tiny("llama"))
+
+    class Ramped(type(stock.model.rotary_emb)):
+        def forward(self, x, position_ids):
+            return tuple(table * ramp(table) for table in super().forward(x, position_ids))
+
+    for model in (stock, ours):
+        model.model.rotary_emb = Ramped(model.config)
+    assert relative_error(ours(IDS).logits, stock(IDS).logits) < 1e-5
+    compiled = torch.compile(ops.patch(ours), backend="eager", fullgraph=True)
+    assert relative_error(compiled(IDS, use_cache=False).logits, stock(IDS).logits) < 1e-5
+
+
 @torch.inference_mode()
 def test_tables_that_were_saved_are_judged_by_their_values():
     stock, ours, x = tiny("llama"), ops.patch(tiny("llama")), torch.randn(1, 5, 128)
